@@ -4,16 +4,21 @@ import subprocess
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
 from support.images import lock_with, without_compilers
 from support.stand_in import need
 from support.wheels import make_wheel
+from vllm_images.build import making
 from vllm_images.build.making import build_lock
 from vllm_images.engines.detect import status
 from vllm_images.engines.load import load_image
 from vllm_images.engines.preload import preloading
+from vllm_images.errors import MachineLacks
+from vllm_images.pipeline import images
+from vllm_images.pipeline.target import Resolved
 from vllm_images.progress import Progress
 from vllm_images.workspace import Workspace
 
@@ -109,3 +114,30 @@ def test_a_layer_that_fails_its_digest_is_left_to_the_plain_load(new_lock, servi
     finally:
         store.blob(wrong).unlink()
     assert count == 0 < left
+
+
+def resolved(lock):
+    target = Resolved(lock.name, "spec", Workspace())
+    vars(target)["lock"] = lock
+    return target
+
+
+@pytest.mark.docker
+def test_a_loaded_image_is_looked_up_once_and_starts_no_preload(new_lock, monkeypatch):
+    first = images.load(resolved(new_lock), "docker")
+    builds = Mock(wraps=build_lock)
+    monkeypatch.setattr(making, "build_lock", builds)
+    monkeypatch.setattr(images, "preloading", Mock(side_effect=AssertionError))
+    target = resolved(new_lock)
+    assert target.known().digest == target.layout.digest
+    assert images.load(target, "docker") == first
+    assert builds.call_count == 1
+
+
+@pytest.mark.docker
+def test_the_built_image_is_told_even_if_docker_refuses_it(new_lock, monkeypatch):
+    monkeypatch.setattr(images, "load_image", Mock(side_effect=MachineLacks("No room.", "")))
+    told = []
+    with pytest.raises(MachineLacks):
+        images.load(resolved(new_lock), "docker", built=told.append)
+    assert [layout.digest for layout in told] == [build_lock(new_lock, Workspace()).digest]

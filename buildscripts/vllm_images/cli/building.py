@@ -15,6 +15,7 @@ from vllm_images.errors import MachineLacks
 from vllm_images.files import human_size
 
 if TYPE_CHECKING:
+    from vllm_images.oci.layout import Layout
     from vllm_images.pipeline.target import Resolved
 
 
@@ -40,12 +41,17 @@ def build_command(target: "Resolved", output: Path | None, smoke: bool, as_json:
             engine = choose(None)
         except MachineLacks as error:
             lack = error.message
-    if engine == "docker" and not output:
-        images.load(target, engine=engine)  # which overlaps with building
-    layout = images.build(target, output=output)
-    if not as_json:
-        size = f"{human_size(layout.size)} in {len(layout.layers)} layers"
-        click.echo(f"digest  {layout.digest}\nlayout  {layout.path}\nsize    {size}")
+
+    def show(layout: "Layout") -> None:
+        if not as_json:
+            size = f"{human_size(layout.size)} in {len(layout.layers)} layers"
+            click.echo(f"digest  {layout.digest}\nlayout  {layout.path}\nsize    {size}")
+
+    if engine in LOADING_ENGINES and not output:
+        images.load(target, engine=engine, built=show)  # which overlaps with building
+        layout = target.layout
+    else:
+        show(layout := images.build(target, output=output))
     if engine:
         report = containers.smoke(target, engine=engine)
     elif smoke:

@@ -44,16 +44,9 @@ def _load_into_docker(layout: Layout, tag: str, progress: Progress) -> str:
     import docker.errors
     import requests
 
-    def image_id() -> str | None:
-        # The classic store names an image by its config, the containerd store by its manifest.
-        for digest in (layout.config.digest, layout.digest):
-            with contextlib.suppress(docker.errors.NotFound):
-                return str(client.inspect_image(digest)["Id"])
-        return None
-
     try:
         with docker_client() as client:
-            if not image_id():
+            if not _docker_id(client, layout):
                 info = client.info()
                 held = 0 if has_containerd_store(info) else _shared(layout, docker_stacks(client))
                 _require_room(layout, "Docker", info["DockerRootDir"], held)
@@ -62,12 +55,31 @@ def _load_into_docker(layout: Layout, tag: str, progress: Progress) -> str:
                     for message in client.load_image(stream):
                         if "error" in message:
                             raise _refusal("Docker", message["error"])
-            if not (found := image_id()):
+            if not (found := _docker_id(client, layout)):
                 raise _refusal("Docker", "it does not list the image afterwards")
             client.tag(found, REPOSITORY, tag, force=True)
             return found
     except (docker.errors.DockerException, requests.RequestException) as error:
         raise _refusal("Docker", str(error)) from None
+
+
+def is_in_docker(layout: Layout) -> bool:
+    """False if Docker does not answer, which `load_image` then reports."""
+    import docker.errors
+
+    with contextlib.suppress(docker.errors.DockerException, OSError), docker_client() as client:
+        return bool(_docker_id(client, layout))
+    return False
+
+
+def _docker_id(client: "APIClient", layout: Layout) -> str | None:
+    import docker.errors
+
+    # The classic store names an image by its config, the containerd store by its manifest.
+    for digest in (layout.config.digest, layout.digest):
+        with contextlib.suppress(docker.errors.NotFound):
+            return str(client.inspect_image(digest)["Id"])
+    return None
 
 
 def docker_client() -> "APIClient":

@@ -1,5 +1,7 @@
 """Build, then load or convert."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Literal
 
@@ -8,7 +10,7 @@ from vllm_images.build.enroot import make_squashfs, require_squashfs_output
 from vllm_images.build.sif import DEFAULT_COMPRESSION
 from vllm_images.build.toolchain import require_linux
 from vllm_images.engines.detect import choose
-from vllm_images.engines.load import Loaded, load_image
+from vllm_images.engines.load import Loaded, is_in_docker, load_image
 from vllm_images.engines.preload import preloading
 from vllm_images.engines.runtimes import LOADING_ENGINES, SIF, SQUASHFS
 from vllm_images.errors import BadInput
@@ -26,16 +28,20 @@ def build(target: Resolved, output: Path | None = None) -> Layout:
 
 
 @mending
-def load(target: Resolved, engine: str | None = None) -> Loaded:
-    """Put the image into Docker or Podman."""
+def load(
+    target: Resolved, engine: str | None = None, built: Callable[[Layout], None] = lambda _: None
+) -> Loaded:
+    """Put the image into Docker or Podman. `built` is called before the wait for the engine."""
     engine = choose(engine, LOADING_ENGINES)  # before minutes of building
-    workspace = target.workspace
-    if (engine, target.kind) != ("docker", "spec"):
-        return load_image(target.layout, engine, workspace.progress)
-    require_linux("Building an image")
-    with preloading(target.lock, workspace) as early:
+    workspace, overlap = target.workspace, False
+    if (engine, target.kind) == ("docker", "spec"):
+        require_linux("Building an image")
+        overlap = not ((layout := target.built()) and is_in_docker(layout))
+    with preloading(target.lock, workspace) if overlap else nullcontext() as early:
         if early:
             target.keep(making.build_lock(target.lock, workspace, written=early.add))
+        built(target.layout)
+        if early:
             early.wait()
         return load_image(target.layout, engine, workspace.progress)
 

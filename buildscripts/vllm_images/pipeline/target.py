@@ -52,7 +52,10 @@ class Resolved:
         """As `layout`, but None where that would have to write a layer."""
         from vllm_images.build.making import built
 
-        return self._given() or built(self.lock, self.workspace)
+        layout = vars(self).get("layout") or self._given() or built(self.lock, self.workspace)
+        if layout:
+            self.keep(layout)
+        return layout
 
     def known(self) -> Runnable:
         """What is known of the image with nothing built. Only a SIF has `image`."""
