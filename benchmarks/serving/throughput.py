@@ -18,6 +18,7 @@ def tokens_a_second(side: sides.Side, model: Path, prompts: int, log: Path) -> f
         *(*side.command, "bench", "throughput", "--model", str(model), "--load-format", "dummy"),
         *("--dataset-name", "random", "--input-len", "1024", "--output-len", "128"),
         *("--num-prompts", str(prompts), "--disable-detokenize", "--output-json", str(result)),
+        "--no-enable-prefix-caching",  # the test tokenizer is so small that prompts repeat
     ]
     with log.open("wb") as output:
         if subprocess.run(command, env=side.env, stdout=output, stderr=output).returncode:
