@@ -40,7 +40,8 @@ def write_dense(layers: int, folder: Path) -> None:
                     start = chance.randrange(0, len(noise) - 2 * shape[1], 2)
                     file.write(noise[start : start + 2 * shape[1]])
     places = {tensor: name for name, shapes in files.items() for tensor in shapes}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    index = {"metadata": {}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def _shapes(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
