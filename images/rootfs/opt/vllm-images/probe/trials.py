@@ -26,7 +26,8 @@ def check(name: str, family: Family, context: Context) -> str:
     [architecture] = family.config["architectures"]
     if architecture not in vllm.ModelRegistry.get_supported_archs():
         raise NotRun(f"vLLM {vllm.__version__} predates {architecture}.")
-    folder = Path(context.scratch, name)
+    # vLLM 0.10.2 knows Whisper by its path.
+    folder = Path(context.scratch, name, family.config["model_type"])
     samples.write_model(family, folder)
     llm = vllm.LLM(str(folder), **{**settings.for_family(context), **family.settings})
     return f"{architecture} {TRIALS[family.trial](llm, family, folder)}."
