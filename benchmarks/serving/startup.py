@@ -115,7 +115,9 @@ def main() -> None:
         for turn, other in pairs.items()
     }
     if not given.until:
-        verdict["same tokens"] = len({str(run["tokens"]) for run in runs.values()}) == 1
+        tokens = {name: str(run["tokens"]) for name, run in runs.items()}
+        verdict["same tokens"] = len(set(tokens.values())) == 1
+        verdict["baseline repeats itself"] = tokens["baseline-first"] == tokens["baseline-second"]
     given.report.write_text(json.dumps({"schema": 1, **verdict, "runs": runs}, indent=1) + "\n")
     print(json.dumps(verdict, indent=1))
 

@@ -19,10 +19,12 @@ TRITON_LINEAR = ["--gdn-prefill-backend", "triton"]
 
 @pytest.fixture
 def verdict(tmp_path):
-    def verdict(target, gpu, config, driver="580"):
-        """The causes of the errors, and the flags."""
-        (tmp_path / "config.json").write_text(json.dumps(FAMILIES.get(str(config), config)))
-        [found] = [c for c in pick(driver, gpu, 1, str(tmp_path)).candidates if c.target == target]
+    def verdict(target, gpu, config, driver="580", name=None):
+        """The causes of the errors, and the flags. The folder is named as smoke names it."""
+        config = FAMILIES.get(str(config), config)
+        (folder := tmp_path / (name or config["model_type"])).mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
+        [found] = [c for c in pick(driver, gpu, 1, str(folder)).candidates if c.target == target]
         errors = {finding.cause for finding in found.findings if finding.severity == "error"}
         return errors, found.plan.flags
 
@@ -55,6 +57,18 @@ def test_what_a_feature_needs(verdict, target, gpu, family, errors, flags):
     assert verdict(target, gpu, family) == (errors, flags)
 
 
+@pytest.mark.parametrize(
+    ("target", "name", "errors"),
+    [
+        ("cu128", "my-asr", {"model-unsupported"}),
+        ("cu128", "My-Whisper-v3", set()),
+        ("cu129", "my-asr", set()),
+    ],
+)
+def test_a_release_that_knows_a_model_by_its_path(verdict, target, name, errors):
+    assert verdict(target, "H100", "audio", name=name) == (errors, [])
+
+
 def test_a_newer_driver_reads_marlins_ptx(verdict):
     assert verdict("cu130", "B200", "awq", driver="595") == (set(), [])
 
@@ -62,7 +76,7 @@ def test_a_newer_driver_reads_marlins_ptx(verdict):
 @pytest.mark.parametrize("need", features.table()["need"], ids=lambda need: need["model"][0])
 def test_each_need_is_whole_and_names_known_things(need):
     table = features.table()
-    conditions = {"model", "unless", "vllm", "gpus", "without", "ptx", "seen"}
+    conditions = {"model", "unless", "unnamed", "vllm", "gpus", "without", "ptx", "seen"}
     assert need.keys() - conditions in ({"flags"}, {"severity", "cause", "evidence", "fix"})
     known = {*table["feature"], "experts", "integers", "fp4", "bitsandbytes"}
     assert {*need["model"], *need.get("unless", ())} <= known

@@ -6,7 +6,7 @@ from vllm_images.knowledge.gpus import capabilities, is_data_centre, is_geforce
 from vllm_images.knowledge.host import Host
 from vllm_images.knowledge.support import helped_branches
 
-UNTRIED = "That follows from NVIDIA's table of drivers, and has not been run on a GPU."
+UNTRIED = "That was run only on an H100 under driver 580; the rest follows from NVIDIA's table."
 
 
 def worth_trying(facts: Facts, host: Host) -> list[Compat]:

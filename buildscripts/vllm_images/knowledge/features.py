@@ -15,9 +15,8 @@ from vllm_images.knowledge.kernels import ptx_only_modules
 from vllm_images.knowledge.policy import matches
 from vllm_images.knowledge.releases import within
 from vllm_images.models.config import Config
-from vllm_images.models.model import read_model
+from vllm_images.models.model import Model
 from vllm_images.models.shape import text_part
-from vllm_images.models.sources import ModelSource
 
 
 @dataclass(frozen=True)
@@ -32,14 +31,14 @@ def table() -> dict[str, Any]:
     return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 
 
-def needs(config: Mapping[str, Any], facts: Facts, host: Host) -> Needs:
+def needs(model: Model, facts: Facts, host: Host) -> Needs:
     """With the GPU unknown, a fault of some GPUs is a warning, and their flags are given."""
     found = Needs()
     if "vllm" not in facts.packages:
         return found
-    features = set(features_of(config))
+    features = set(features_of(model))
     for need in table()["need"]:
-        if not (_fits_model(need, features) and _fits_stack(need, facts)):
+        if not (_fits_model(need, model.name, features) and _fits_stack(need, facts)):
             continue
         lowest, beyond = need.get("gpus", (0, 1000))
         capabilities = [host.gpu.capability] if host.gpu else generations()
@@ -53,8 +52,8 @@ def needs(config: Mapping[str, Any], facts: Facts, host: Host) -> Needs:
     return found
 
 
-def features_of(config: Mapping[str, Any]) -> Iterator[str]:
-    model, outer = read_model(ModelSource("the model", dict(config))), Config(config)
+def features_of(model: Model) -> Iterator[str]:
+    outer = Config(model.config)
     parts = (outer, text_part(outer), outer.part("thinker_config"))
     for name, signs in table()["feature"].items():
         starts = tuple(signs.get("architectures", ()))
@@ -72,7 +71,9 @@ def features_of(config: Mapping[str, Any]) -> Iterator[str]:
     yield from (name for name, present in derived.items() if present)
 
 
-def _fits_model(need: Mapping[str, Any], features: set[str]) -> bool:
+def _fits_model(need: Mapping[str, Any], name: str, features: set[str]) -> bool:
+    if "unnamed" in need and need["unnamed"] in name.lower():
+        return False
     return features.issuperset(need["model"]) and features.isdisjoint(need.get("unless", ()))
 
 

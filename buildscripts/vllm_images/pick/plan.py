@@ -77,7 +77,7 @@ class Planner:
 
     @cached_property
     def needs(self) -> features.Needs:
-        return features.needs(self.model.config, self.facts, self.host)
+        return features.needs(self.model, self.facts, self.host)
 
     def plan(self, split: Split) -> Plan:
         gpu = self.host.gpu
