@@ -60,7 +60,8 @@ def test_the_native_target_is_named_unless_the_newest_is_wanted(
     assert (choice.target, pick(driver, gpu, newest=True).target) == (usual, newest)
     (cu130,) = (candidate for candidate in choice.candidates if candidate.target == "cu130")
     notes = [finding.evidence for finding in cu130.findings if finding.severity == "note"]
-    assert [library in note and "not been run" in note for note in notes] == [True] * bool(library)
+    limit = "only on an H100 under driver 580"
+    assert [library in note and limit in note for note in notes] == [True] * bool(library)
 
 
 def test_it_ends_the_warnings_on_ptx_only_as_far_as_the_library_reads():

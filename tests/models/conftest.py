@@ -26,8 +26,8 @@ def launch(workspace, tmp_path, monkeypatch):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/model.safetensors").write_bytes(b"weights")
 
-    def launch(command, config, *flags, target="cu128", **wishes):
-        model = model_folder(tmp_path / "model", config)
+    def launch(command, config, *flags, target="cu128", folder="model", **wishes):
+        model = model_folder((tmp_path / "model").rename(tmp_path / folder), config)
         if command == "serve":
             request = serving.ServeRequest(model, flags, engine="apptainer", **wishes)
             server = serving.plan(target, request, workspace, dry_run=True)

@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from support import model_configs as known
+from vllm_images.errors import FaultFound
 from vllm_images.models.purpose import Purpose, first_request
 
 ONE_LABEL = {"id2label": {"0": "LABEL_0"}}
@@ -31,7 +32,15 @@ RERANKER = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_fro
 )
 def test_the_request_suits_the_model(launch, command, architecture, more, flags, path, field):
     config = {**known.LLAMA_8B, "architectures": [architecture], **more}
-    assert field in launch(command, config, *flags).partition(f":8000{path} ")[2]
+    words = launch(command, config, *flags, folder=architecture)
+    assert field in words.partition(f":8000{path} ")[2]
+
+
+@pytest.mark.parametrize("command", ["serve", "job"])
+def test_a_transcriber_that_would_crash_at_its_first_request_is_refused(launch, command):
+    config = {**known.LLAMA_8B, "architectures": ["WhisperForConditionalGeneration"]}
+    with pytest.raises(FaultFound, match="lacks the word `whisper`"):
+        launch(command, config, folder="my-asr")
 
 
 def test_sentence_transformers_makes_an_embedder_of_a_chat_architecture(launch, tmp_path):
