@@ -23,11 +23,11 @@ def workspace(tmp_path, monkeypatch):
 def launch(workspace, tmp_path, monkeypatch):
     """Plans `serve` or `job` for a configuration; gives the words of the command or the script."""
     monkeypatch.setattr("vllm_images.pipeline.containers.detect_host", Host)
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/model.safetensors").write_bytes(b"weights")
 
     def launch(command, config, *flags, target="cu128", folder="model", **wishes):
-        model = model_folder((tmp_path / "model").rename(tmp_path / folder), config)
+        (path := tmp_path / folder).mkdir(exist_ok=True)
+        (path / "model.safetensors").write_bytes(b"weights")
+        model = model_folder(path, config)
         if command == "serve":
             request = serving.ServeRequest(model, flags, engine="apptainer", **wishes)
             server = serving.plan(target, request, workspace, dry_run=True)

@@ -32,6 +32,7 @@ RERANKER = {"architectures": ["Qwen3ForSequenceClassification"], "classifier_fro
 )
 def test_the_request_suits_the_model(launch, command, architecture, more, flags, path, field):
     config = {**known.LLAMA_8B, "architectures": [architecture], **more}
+    # cu128 serves Whisper only from a folder that is named after it.
     words = launch(command, config, *flags, folder=architecture)
     assert field in words.partition(f":8000{path} ")[2]
 
@@ -45,6 +46,7 @@ def test_a_transcriber_that_would_crash_at_its_first_request_is_refused(launch, 
 
 def test_sentence_transformers_makes_an_embedder_of_a_chat_architecture(launch, tmp_path):
     modules = [{"idx": 1, "path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]
+    (tmp_path / "model").mkdir()
     (tmp_path / "model/modules.json").write_text(json.dumps(modules))
     assert "/v1/embeddings" in launch("serve", known.LLAMA_8B)
     assert "/v1/chat" in launch("serve", known.LLAMA_8B, "--runner", "generate")
