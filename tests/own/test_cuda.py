@@ -64,6 +64,29 @@ def test_a_long_build_says_how_far_it_is(locked, tmp_path, workspace, monkeypatc
     assert "It is at 3/73." in workspace.progress.text
 
 
+def test_a_compilers_error_is_shown_and_blamed_among_warnings(locked, tmp_path):
+    log = (
+        "No CUDA runtime is found, using CUDA_HOME='/usr/local/cuda'",
+        "urlopen error [Errno -3] Temporary failure in name resolution",
+        "/build/source/k.cu(7): error: no such member",
+    )
+    prelude = f"print(*{log}, *['k.h:1:2: warning: old'] * 5000, sep=chr(10)); print(*{log[:2]})"
+    make_source(tmp_path / "broken", "broken", prelude=f"{prelude}; raise SystemExit(1)")
+    with pytest.raises(FaultFound, match=r"compiler said:\n.*k.cu\(7\): error") as caught:
+        locked(packages=["./broken"])
+    assert caught.value.fix.startswith("Correct the package")
+
+
+@pytest.mark.parametrize(("asked", "expected"), [("", "13.0.88"), ("==13.4.1", "13.4.1")])
+def test_nvcc_is_of_the_runtimes_release_unless_the_spec_pins_it(index, locked, asked, expected):
+    index.add("nvidia-cuda-runtime", "13.0.96")
+    for version in ("13.0.88", "13.4.1"):
+        index.add("nvidia-nvvm", version)
+        index.add("nvidia-cuda-nvcc", version, requires=["nvidia-nvvm"])
+    lock = locked(packages=["nvidia-cuda-runtime", f"nvidia-cuda-nvcc{asked}"])
+    assert (lock.version("nvidia-cuda-nvcc"), lock.version("nvidia-nvvm")) == (expected, expected)
+
+
 @pytest.fixture
 def stack(index, locked):
     torch = {"torch/lib/libc10.so": library(defines=["_ZN3c104Half3newEv"])}

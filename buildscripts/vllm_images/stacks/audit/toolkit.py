@@ -14,11 +14,27 @@ from vllm_images.stacks.audit.stub_library import stub_library
 CUDA_HOME = "usr/local/cuda"
 # From CUDA 13. The CUDA 12 wheel of a like name has ptxas alone.
 COMPILER = "nvidia-cuda-nvcc"
+COMPILER_PARTS = (COMPILER, "nvidia-cuda-crt", "nvidia-cuda-cccl", "nvidia-nvvm")
+RUNTIME = "nvidia-cuda-runtime"
 DRIVER_HEADER = re.compile(r"nvidia/cu\d+/include/cuda\.h")
 
 _CALL = re.compile(rb"CUDAAPI\s+(cu\w+)\s*\(")
 _RENAMED = re.compile(rb"^\s*#define\s+cu[A-Z]\w+\s+(?:__CUDA_API_PT..\()?(cu\w+)", re.M)
 _PER_THREAD = re.compile(rb"__CUDA_API_(PT..)\((cu\w+)\)")
+
+
+def matching_compiler(versions: Mapping[str, str]) -> list[str]:
+    """The constraints that give nvcc the runtime's release of CUDA, if it has another.
+
+    No metadata says that they must agree, but the headers refuse to compile otherwise.
+    """
+    if COMPILER not in versions or RUNTIME not in versions:
+        return []
+    release = ".".join(versions[RUNTIME].split(".")[:2])
+    present = (versions[name] for name in COMPILER_PARTS if name in versions)
+    if all(version.startswith(f"{release}.") for version in present):
+        return []
+    return [f"{name}=={release}.*" for name in COMPILER_PARTS]
 
 
 def read_toolkit(

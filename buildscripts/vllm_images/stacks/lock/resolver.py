@@ -21,6 +21,7 @@ from vllm_images.core.pip_settings import pip_setting
 from vllm_images.core.secrets import redact
 from vllm_images.core.store import Store
 from vllm_images.errors import BadInput, MachineLacks
+from vllm_images.stacks.audit.toolkit import matching_compiler
 from vllm_images.stacks.fetch.index import DEFAULT, Index, login_prefix
 from vllm_images.stacks.interpreter import platforms_like
 from vllm_images.stacks.lock.clashes import NoSolution, no_solution
@@ -40,6 +41,14 @@ class NeedsBuild(Exception):
 
 
 def resolve(question: Question, store: Store) -> dict[str, str]:
+    versions = _resolve_with_sound_store(question, store)
+    if more := matching_compiler(versions):
+        with suppress(NoSolution):  # the spec or its parent pins that compiler
+            return _resolve(replace(question, constraints=[*question.constraints, *more]), store)
+    return versions
+
+
+def _resolve_with_sound_store(question: Question, store: Store) -> dict[str, str]:
     try:
         return _resolve(question, store)
     except (NoSolution, MachineLacks) as error:
@@ -50,7 +59,7 @@ def resolve(question: Question, store: Store) -> dict[str, str]:
         stored = (wheel for wheel in named if store.has(wheel.sha256, wheel.size))
         is_clash = isinstance(error, NoSolution) and error.clash
         if not is_clash and [wheel for wheel in stored if not store.verify(wheel.sha256)]:
-            return resolve(question, store)
+            return _resolve_with_sound_store(question, store)
         raise
 
 

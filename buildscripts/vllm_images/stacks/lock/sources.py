@@ -15,7 +15,7 @@ from vllm_images.core.download import local_path
 from vllm_images.core.secrets import redact
 from vllm_images.core.workspace import Workspace
 from vllm_images.errors import BadInput, FaultFound
-from vllm_images.stacks.audit.toolkit import COMPILER
+from vllm_images.stacks.audit.toolkit import COMPILER, COMPILER_PARTS, RUNTIME
 from vllm_images.stacks.direct import Direct
 from vllm_images.stacks.fetch.git import check_out, described
 from vllm_images.stacks.fetch.index import DEFAULT, Index, Listed
@@ -34,7 +34,6 @@ from vllm_images.stacks.source.sandbox import Failed, Sandbox
 
 # An extension must be compiled against the very versions that it will run with.
 _AS_IN_THE_IMAGE = re.compile(r"torch|vllm|triton|nvidia-.*")
-_TOOLKIT = re.compile(r"nvidia-(cuda-(nvcc|crt|cccl|runtime)|nvvm)")
 # What a setup.py may import without naming it, besides the image's packages.
 _PROVIDES = {"pkg-resources": "setuptools<81", "wheel": "wheel"}
 
@@ -153,7 +152,7 @@ class SourceBuilder:
         wanted = list(package.system["requires"])
         self.workspace.progress.note(RUNS_ITS_CODE.format(package.title))
         if next(package.tree.rglob("*.cu"), None) and COMPILER in self.stack():
-            wanted += filter(_TOOLKIT.fullmatch, self.stack())
+            wanted += [name for name in self.stack() if name in (*COMPILER_PARTS, RUNTIME)]
         sandbox = Sandbox(self.lock, self.workspace, scratch, package.title)
         while True:
             try:
@@ -163,7 +162,7 @@ class SourceBuilder:
                 return job(package, sandbox), requires
             except Failed as failed:
                 if (more := self._unstated(str(failed))) in (None, *wanted):
-                    raise package.failure(str(failed)) from None
+                    raise package.failure(failed) from None
                 wanted.append(str(more))
 
     def _unstated(self, log: str) -> str | None:

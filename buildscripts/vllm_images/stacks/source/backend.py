@@ -11,7 +11,7 @@ from vllm_images.core.secrets import hide_secrets
 from vllm_images.core.toml_files import parse_toml
 from vllm_images.errors import BadInput, FaultFound
 from vllm_images.stacks.lockfile import Source
-from vllm_images.stacks.source.sandbox import Sandbox
+from vllm_images.stacks.source.sandbox import Failed, Sandbox
 from vllm_images.stacks.spec import read_text
 
 _LINES_SHOWN = 25
@@ -26,7 +26,10 @@ NEEDS_TOOLKIT = (
     "package has a variable that leaves its kernels out, set it under [env]."
 )
 _FIXES = {
-    r"CUDA_?(HOME|TOOLKIT)|nvcc'?(: not found|\b.*No such file)|No such file.*nvcc": NEEDS_TOOLKIT,
+    # torch says "using CUDA_HOME" in every build that has a toolkit and no GPU.
+    r"(?<!using )CUDA_?(HOME|TOOLKIT)|nvcc'?(: not found|\b.*No such file)|No such file.*nvcc": (
+        NEEDS_TOOLKIT
+    ),
     r"fatal error: (\S+): No such file|cannot find (-l\S+)": (
         "Add the Debian package that has {} to the spec's `debian`; its name ends in -dev."
     ),
@@ -84,19 +87,28 @@ class Package:
         out = self._run(sandbox, "metadata")
         return next(chain(out.glob("*.dist-info"), out.glob("*.whl")))
 
-    def failure(self, log: str) -> FaultFound:
-        lines = _BACKENDS_FRAMES.sub("", log).strip().splitlines()
-        end = "\n".join(f"  {line[:300]}" for line in lines[-_LINES_SHOWN:])
+    def failure(self, failed: Failed) -> FaultFound:
+        lines = _BACKENDS_FRAMES.sub("", str(failed)).strip().splitlines()[-_LINES_SHOWN:]
+        unseen = [error for error in failed.compiler_errors if error not in map(str.strip, lines)]
+        message = f"{self.title} could not be built."
+        if unseen:
+            message += f" The compiler said:\n{_indented(unseen)}\n"
+        message += f"{'' if unseen else ' '}Its log ends:\n{_indented(lines)}"
+        # A build that got as far as the compiler has survived the errors before it.
+        evidence = "\n".join(failed.compiler_errors) or str(failed)
         fixes = (
             fix.format(*filter(None, found.groups()))
             for pattern, fix in _FIXES.items()
-            if (found := re.search(pattern, log, re.MULTILINE))
+            if (found := re.search(pattern, evidence, re.MULTILINE))
         )
-        message = f"{self.title} could not be built. Its log ends:\n{hide_secrets(end)}"
-        return FaultFound(message, next(fixes, _OTHERWISE))
+        return FaultFound(hide_secrets(message), next(fixes, _OTHERWISE))
 
     def _run(self, sandbox: Sandbox, job: str) -> Path:
         version = self.source.described
         env = {"SETUPTOOLS_SCM_PRETEND_VERSION": version} if version else {}
         words = [job, *self.system["backend"]]
         return sandbox.run(self.tree, self.source.subdirectory or "", words, env)
+
+
+def _indented(lines: list[str]) -> str:
+    return "\n".join(f"  {line[:300]}" for line in lines)

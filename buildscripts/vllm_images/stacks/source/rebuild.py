@@ -35,7 +35,7 @@ def rebuild(lock: Lock, workspace: Workspace, wheel: Wheel) -> Path:
         try:
             made = package.build(sandbox)
         except Failed as failed:
-            raise package.failure(str(failed)) from None
+            raise package.failure(failed) from None
         if (found := file_hash(made, None)) != wheel.sha256:
             raise FaultFound(
                 f"{title} does not build reproducibly: its source gave sha256 {found} here, and "

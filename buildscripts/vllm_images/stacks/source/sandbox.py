@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from vllm_images.core.files import canonical_json, human_size
@@ -54,6 +55,9 @@ _WITH_TOOLKIT = {
     "TORCH_CUDA_ARCH_LIST": "7.5 8.0 9.0 10.0 12.0",
 }
 _LOG_END = 64_000
+# As gcc and nvcc write one.
+_COMPILER_ERROR = re.compile(r"\S+(:\d+|\(\d+\)): (fatal |catastrophic )?error: ")
+_ERRORS_KEPT = 5
 _UNPACKED_PER_BYTE = 3
 _SLOW_TO_INSTALL = 100 << 20
 _SECONDS_BETWEEN_NOTES = 30.0
@@ -61,6 +65,10 @@ _SECONDS_BETWEEN_NOTES = 30.0
 
 class Failed(Exception):
     """A command of the build failed. The message is the end of its log."""
+
+    def __init__(self, end: str, compiler_errors: Sequence[str]) -> None:
+        super().__init__(end)
+        self.compiler_errors = compiler_errors
 
 
 class Sandbox:
@@ -118,7 +126,8 @@ class Sandbox:
                 "or build on another machine and bring the image with `publish` or `sif`.",
             )
         if status:
-            raise Failed(end if status == 1 else f"{end}\nIt was killed or crashed.")
+            end += "" if status == 1 else "\nIt was killed or crashed."
+            raise Failed(end, _compiler_errors(work / "log"))
         return out
 
     def _wait(self, process: "subprocess.Popen[bytes]", log: Path) -> int:
@@ -175,6 +184,12 @@ def _end_of(log: Path) -> str:
     with log.open("rb") as file:
         file.seek(max(log.stat().st_size - _LOG_END, 0))
         return file.read().decode(errors="replace")
+
+
+def _compiler_errors(log: Path) -> list[str]:
+    """The first ones, which the warnings of a parallel build leave far from the log's end."""
+    with log.open(encoding="utf-8", errors="replace") as lines:
+        return list(islice(filter(_COMPILER_ERROR.match, map(str.strip, lines)), _ERRORS_KEPT))
 
 
 def _position(log: str) -> str:
