@@ -51,7 +51,7 @@ def prepare_tests(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the test suite. A test whose program is missing is skipped, with the reason."""
     prepare_tests(session)
-    session.run("pytest", *WORKERS, "-m", "not slow and not engine", *session.posargs)
+    session.run("pytest", *WORKERS, "-m", "not (slow or engine or gpu)", *session.posargs)
 
 
 @nox.session(name="tests-slow")
@@ -134,6 +134,13 @@ for target in TARGETS:
     purpose = f"Test the launch against {target}'s real vLLM on the CPU. Needs Docker and 35 GB."
     add_engine_session(f"engine-{target}", target, "engine and not slow", purpose)
     add_engine_session(f"engine-all-{target}", target, "engine", "The same, with the slow tests.")
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Test an image on this machine's GPU, under Apptainer or Docker: `-- --target cu128`."""
+    prepare_tests(session)
+    session.run("pytest", "-n", "auto", "--maxprocesses=4", "tests/gpu", *session.posargs)
 
 
 @nox.session

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from vllm_images.node.batch import requests as staged
 from vllm_images.node.batch.output import Output
 from vllm_images.node.batch.runner import Plan, Runner
 from vllm_images.node.batch.server import Server, serve
+from vllm_images.serving.arguments import Arguments
+from vllm_images.serving.quick import without_compilation
 
 _QWEN3_8B = FAMILIES["qwen3"].config | {"num_hidden_layers": DENSE_LAYERS}
 _SMOLLM2_135M = FAMILIES["qwen3"].config | {
@@ -44,9 +47,6 @@ _SMOLLM2_135M = FAMILIES["qwen3"].config | {
 }
 # Each with its number of requests, and the length of a prompt and of an answer.
 _MODELS = {"8B": (_QWEN3_8B, 3000, 128), "135M": (_SMOLLM2_135M, 6000, 64)}
-# Six starts with compilation would take longer than the measurements.
-_NO_COMPILATION = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
-_FEW_GRAPHS = {"cudagraph_capture_sizes": [2**power for power in range(10)]}
 
 
 class Trial(NamedTuple):
@@ -181,13 +181,17 @@ def main() -> None:
     parser.add_argument("--model", type=Path, help="a folder, in place of the random models")
     parser.add_argument("--requests", type=int)
     parser.add_argument("--length", type=int, help="of each prompt and each answer")
-    parser.add_argument("--compiled", action="store_true", help="as vLLM starts by default")
+    parser.add_argument("--compiled", action="store_true", help="and not as with --quick")
     parser.add_argument("--report", type=Path, default=Path("reports/batch.json"))
     parser.add_argument("flags", nargs="*", help="for the runner's server alone, after --")
     given = parser.parse_args()
     given.report.parent.mkdir(parents=True, exist_ok=True)
-    os.environ.update({"HF_HUB_OFFLINE": "1"} | ({} if given.compiled else _NO_COMPILATION))
-    settings: dict[str, Any] = {} if given.compiled else {"compilation_config": _FEW_GRAPHS}
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    settings: dict[str, Any] = {}
+    if not given.compiled:  # six starts with compilation would take longer than the measurements
+        quick, env = without_compilation(Arguments(), metadata.version("vllm"))
+        settings["compilation_config"] = quick.mapping("--compilation-config")
+        os.environ.update(env)
     settings |= {} if given.model else {"load_format": "dummy"}
     results = {}
     for name in [given.model.name] if given.model else given.size or _MODELS:

@@ -1,4 +1,4 @@
-"""The two ways to start vLLM that are compared, both on the image's own packages."""
+"""The ways to start vLLM that are compared, all on the image's own packages."""
 
 import contextlib
 import os
@@ -7,10 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import tarfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 
 from startup.folders import PORTABLE
+from vllm_images.serving.arguments import Arguments
+from vllm_images.serving.quick import without_compilation
 
 # Without these, vLLM would want a compiler or a download that an install by uv lacks.
 _NEEDED_OFFLINE = (
@@ -26,6 +29,7 @@ class Side:
     command: list[str]
     env: dict[str, str]
     cache: Path
+    flags: tuple[str, ...] = ()
 
 
 def baseline(work: Path) -> Side:
@@ -47,6 +51,11 @@ def ours(work: Path) -> Side:
         sys.exit(f"This empties the compile cache, so mount an empty folder on {PORTABLE}.")
     env = os.environ | {"HF_HUB_OFFLINE": "1", "VLLM_IMAGES_SITE_CACHE": str(work / "site")}
     return Side("image", ["/opt/vllm-images/bin/entrypoint", "vllm"], env, cache)
+
+
+def quick(side: Side) -> Side:
+    arguments, env = without_compilation(Arguments(), metadata.version("vllm"))
+    return replace(side, name="quick", env=side.env | env, flags=tuple(arguments.words))
 
 
 def move_to_fresh_node(side: Side) -> None:

@@ -1,50 +1,37 @@
-"""Tokens a second by `vllm bench`, with the image's settings and with vLLM's own."""
+"""Tokens a second at several loads: with vLLM's defaults, with the image's, and with --quick."""
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.serving import models, sides
+from benchmarks.serving.server import ratios, running
 
-_MODELS = {"qwen3": models.DENSE_LAYERS, "fp8-moe": models.MOE_LAYERS}
-
-
-def tokens_a_second(side: sides.Side, model: Path, prompts: int, log: Path) -> float:
-    result = model.with_suffix(".json")
-    command = [
-        *(*side.command, "bench", "throughput", "--model", str(model), "--load-format", "dummy"),
-        *("--dataset-name", "random", "--input-len", "1024", "--output-len", "128"),
-        *("--num-prompts", str(prompts), "--disable-detokenize", "--output-json", str(result)),
-        "--no-enable-prefix-caching",  # the test tokenizer is so small that prompts repeat
-    ]
-    with log.open("wb") as output:
-        if subprocess.run(command, env=side.env, stdout=output, stderr=output).returncode:
-            sys.exit(f"vllm bench failed. Its log is {log}.")
-    return float(json.loads(result.read_bytes())["tokens_per_second"])
+_MODELS = {"qwen3": models.DENSE_LAYERS, "qwen3-moe": models.MOE_LAYERS}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--family", choices=_MODELS, action="append")
-    parser.add_argument("--prompts", type=int, default=500)
+    parser.add_argument("--family", choices=_MODELS, action="append", help="by default both")
     parser.add_argument("--report", type=Path, default=Path("reports/throughput.json"))
+    parser.add_argument("flags", nargs="*", help="for every server, after --")
     given = parser.parse_args()
     given.report.parent.mkdir(parents=True, exist_ok=True)
     results = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
-        both = (sides.baseline(work), sides.ours(work))
+        baseline, ours = sides.baseline(work), sides.ours(work)
         for family in given.family or _MODELS:
             models.write_config(family, _MODELS[family], work / family)
-            speeds = {}
-            for side in both:
+            words, speeds = [str(work / family), "--load-format", "dummy", *given.flags], {}
+            for side in (baseline, ours, sides.quick(ours)):
                 log = given.report.with_suffix(f".{family}-{side.name}.log")
-                speeds[side.name] = tokens_a_second(side, work / family, given.prompts, log)
-            results[family] = speeds | {"ratio": round(speeds["image"] / speeds["baseline"], 3)}
-            print(family, results[family], flush=True)
+                with running(side, words, log) as server:
+                    speeds[side.name] = server.speeds()
+                print(family, side.name, speeds[side.name], flush=True)
+            compared = {name: ratios(found, speeds["baseline"]) for name, found in speeds.items()}
+            results[family] = {"tokens_a_second": speeds, "against_the_baseline": compared}
             given.report.write_text(json.dumps({"schema": 1, **results}, indent=1) + "\n")
 
 

@@ -233,3 +233,41 @@ def test_serve_downloads_on_this_machine_and_starts_when_the_hub_is_down(home, h
     assert (served_model().path / "model.safetensors").read_bytes() == b"weights"
     hub.status = 503
     assert served_model().argument == "org/name"  # which vLLM finds in the mounted cache
+
+
+def quick_flags(home, vllm, *words):
+    image = unpacked_image(home / f"work/image-{vllm}-{len(os.listdir())}", vllm)
+    request = LaunchRequest(model="../model", quick=True, words=words)
+    launch = preview_server(vllm_images.resolve(str(image)), request, "apptainer").launch
+    config = launch.arguments.mapping("--compilation-config")
+    return config, launch.options.env.get("VLLM_USE_BREAKABLE_CUDAGRAPH")
+
+
+def test_quick_asks_each_release_for_graphs_without_compilation_in_its_own_words(home):
+    assert quick_flags(home, "0.10.2") == ({"level": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}, None)
+    assert quick_flags(home, "0.19.1") == ({"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}, None)
+    config, breakable = quick_flags(home, "0.36.0")
+    assert (config["mode"], breakable) == (0, "1")
+    assert config["prefill_cudagraph_capture_token_sizes"][-1] == 512
+    with pytest.raises(BadInput, match="no CUDA graphs without compilation"):
+        quick_flags(home, "0.8.5")
+
+
+def test_quick_keeps_the_users_own_graph_sizes(home):
+    config, _ = quick_flags(home, "0.36.0", "-cc.cudagraph_capture_sizes", "[1, 8]")
+    assert config == {"mode": 0, "cudagraph_capture_sizes": [1, 8]}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["--enforce-eager"], ["-O3"], ["-O", "2"], ["-cc.mode=3"], ["--optimization-level", "1"]],
+)
+def test_quick_refuses_a_flag_that_chooses_another_mode(home, words):
+    with pytest.raises(BadInput, match="both say how the model runs"):
+        quick_flags(home, "0.36.0", *words)
+
+
+def test_quick_reaches_a_job_but_not_its_own_command(home):
+    assert "FULL_DECODE_ONLY" in job(quick=True, dry_run=True).script
+    with pytest.raises(BadInput, match="has no --quick"):
+        job(quick=True, words=["python", "mine.py"])

@@ -1,4 +1,4 @@
-"""`serve --cpu` with the real vLLM, as a user starts it."""
+"""`serve` with the real vLLM, as a user starts it."""
 
 import json
 import os
@@ -23,10 +23,10 @@ def tool(request, user):
 
 
 @contextmanager
-def serving(tool, *arguments):
+def serving(tool, *arguments, cpu=True):
     """Yields what `serve --json` prints once the server is ready. Ctrl-C ends it."""
     target, env, folder = tool
-    command = [*COMMAND, "serve", *target, "--cpu", "--json", *map(str, arguments)]
+    command = [*COMMAND, "serve", *target, *["--cpu"] * cpu, "--json", *map(str, arguments)]
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(

@@ -8,6 +8,7 @@ EXPECTED = {
     "enroot is not installed": "Neither Debian nor conda-forge has it.",
     "VLLM_IMAGES_TEST_OPENPBS is not set": "Neither has OpenPBS.",
     "needs Docker's classic store": "Newer engines use containerd's.",
+    "this vLLM has no list of kernels": "Only the newest has one, and CI runs the oldest.",
     "only root can act as two users": "GitHub's runners are not root.",
 }
 

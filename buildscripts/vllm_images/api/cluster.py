@@ -77,6 +77,7 @@ def job(
     cpus: int | None = None,
     memory: str | None = None,
     parsers: bool = True,
+    quick: bool = False,
     binds: Sequence[str | Bind] = (),
     env: Mapping[str, str | None] | None = None,
     check: bool = True,
@@ -142,6 +143,7 @@ def job(
         cpus=cpus,
         memory=memory,
         parsers=parsers,
+        quick=quick,
         options=run_options(binds, env, must_exist=check),  # a folder may be on the nodes alone
         check=check,
         submit=submit,

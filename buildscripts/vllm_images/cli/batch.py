@@ -14,6 +14,7 @@ from vllm_images.cli.launch_options import (
     flags_argument,
     gpus_option,
     model_option,
+    quick_option,
     replicas_option,
     together,
     verbose_option,
@@ -74,6 +75,7 @@ def dataset_options(required: bool) -> Callable[[Command], Command]:
 @cpu_option
 @engine_option()
 @parsers_option
+@quick_option
 @container_options
 @check_options
 @click.option("--dry-run", is_flag=True, help="Check the model and every row, and write nothing.")

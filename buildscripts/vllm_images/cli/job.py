@@ -12,6 +12,7 @@ from vllm_images.cli.launch_options import (
     check_options,
     container_options,
     cpu_option,
+    quick_option,
     replicas_option,
     verbose_option,
 )
@@ -85,6 +86,7 @@ _PATH = click.Path(path_type=Path)
 @click.option("--cpus", type=click.IntRange(1, 4096), metavar="N", help="Cores on each node.")
 @click.option("--memory", metavar="SIZE", help="Memory on each node, as in 200G.")
 @parsers_option
+@quick_option
 @container_options
 @check_options
 @click.option("--submit", is_flag=True, help="Submit the script instead of printing it.")

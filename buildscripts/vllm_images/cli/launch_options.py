@@ -50,6 +50,11 @@ container_options = together(
 cpu_option = click.option(
     "--cpu", is_flag=True, help="Run vLLM on the CPU, which suits small models only."
 )
+quick_option = click.option(
+    "--quick",
+    is_flag=True,
+    help="Use CUDA graphs without compilation: a sooner start, and a little less speed.",
+)
 replicas_option = click.option(
     "--replicas",
     type=click.IntRange(1, 4096),
@@ -94,6 +99,7 @@ server_options = together(
     replicas_option,
     cpu_option,
     parsers_option,
+    quick_option,
     address_options,
     container_options,
     check_options,

@@ -14,6 +14,7 @@ from vllm_images.cli.launch_options import (
     flags_argument,
     gpus_option,
     model_option,
+    quick_option,
     verbose_option,
 )
 from vllm_images.cli.options import engine_option, target_argument, with_target
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     help="Take in such a file. It is code that will be run: trust whoever made it.",
 )
 @parsers_option
+@quick_option
 @container_options
 @check_options
 @engine_option()
@@ -60,8 +62,8 @@ def warm_command(target: "Resolved", as_json: bool, **options: Any) -> None:
     """
     from vllm_images.api.compile_cache import warm
 
-    if options["model"] is None and (options["flags"] or options["gpus"]):
-        raise click.UsageError("--gpus and vLLM's flags go with --model.")
+    if options["model"] is None and (options["flags"] or options["gpus"] or options["quick"]):
+        raise click.UsageError("--gpus, --quick and vLLM's flags go with --model.")
     done = warm(target, **options)
     if as_json:
         print_json(json.loads(json.dumps(asdict(done), default=str)))

@@ -37,6 +37,8 @@ class LaunchRequest:
     """Whether callers need an API key."""
     parsers: bool = True
     """Whether to choose the tool and reasoning parsers that the chat template calls for."""
+    quick: bool = False
+    """Whether to use CUDA graphs without compilation."""
     options: RunOptions = field(default_factory=RunOptions)
     check: bool = True
     driver: str | None = None

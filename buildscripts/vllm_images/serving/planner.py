@@ -28,6 +28,7 @@ from vllm_images.serving.parallelism import SIZE_FLAGS, choose_sizes, needs_ray,
 from vllm_images.serving.parser_flags import parser_flags, purpose_for, read_chat
 from vllm_images.serving.pick.check import Check
 from vllm_images.serving.pick.suitability import examine, stack_findings
+from vllm_images.serving.quick import without_compilation
 from vllm_images.stacks.lockfile import Lock
 from vllm_images.stacks.spec_files import own_files
 
@@ -68,7 +69,9 @@ def plan(request: LaunchRequest, model: Model, setting: Setting, workspace: Work
     files = named_files(read_arguments(request, places), places)
     arguments, secrets = lift_secrets(files.arguments)
     refuse_secrets(arguments.words)
-    address = _address(arguments, request)
+    address, env = _address(arguments, request), dict[str, str]()
+    if request.quick and not request.cpu:  # where nothing is compiled anyway
+        arguments, env = without_compilation(arguments, image.label("vllm"))
 
     host = Host(arm=setting.host.arm) if request.cpu else setting.host
     findings = require_no_error(stack_findings(lock, host)) if request.check else []
@@ -106,7 +109,7 @@ def plan(request: LaunchRequest, model: Model, setting: Setting, workspace: Work
         .with_defaults(name)
     )
 
-    env = {_FITTED: ",".join(needed)} if needed else {}
+    env |= {_FITTED: ",".join(needed)} if needed else {}
     options = replace(request.options, env={**env, **request.options.env, **secrets}, gpus=True)
     if not request.key and options.env.get(KEY):
         raise BadInput("--no-key was given together with a key.", "Leave one of them out.")

@@ -21,6 +21,7 @@ _JSON = "application/json"
 _SECONDS_TO_END = 10
 _TRIES = 3
 _SECONDS_TO_CONNECT = 60
+_PAUSES_AFTER = frozenset(2**power for power in range(5, 12))  # requests
 
 Response = tuple[int, dict[str, Any]]
 
@@ -71,6 +72,7 @@ class _Vllm:
         self, process: "subprocess.Popen[bytes]", socket: str, domains: list[str] | None
     ) -> None:
         self._process, self._socket, self._domains = process, socket, domains
+        self._queue, self._asked = asyncio.Lock(), 0
 
     def exit_code(self) -> int | None:
         return self._process.poll()
@@ -90,6 +92,7 @@ class _Vllm:
             kind, content = _JSON, to_json(body).encode()
             # `vllm run-batch` takes any path in front of these.
             url = next((end for end in ("/score", "/rerank") if url.endswith(end)), url)
+        await self._wait_for_turn()
         began, failures = time.monotonic(), 0
         while True:
             try:
@@ -100,6 +103,16 @@ class _Vllm:
                 if failures == _TRIES:
                     return 503, _error(f"vLLM did not respond: {error}", 503)
                 await asyncio.sleep(0.2)
+
+    async def _wait_for_turn(self) -> None:
+        """Let the first requests in by growing groups, each once the server has caught up.
+
+        It takes all that it has through each step together, so the GPU would idle for seconds.
+        """
+        async with self._queue:
+            if self._asked in _PAUSES_AFTER:
+                await self.is_healthy()
+            self._asked += 1
 
     async def _send(self, request: str, kind: str, content: bytes) -> tuple[int, bytes]:
         """In HTTP 1.0 each request has its own connection, which an idle API process accepts."""

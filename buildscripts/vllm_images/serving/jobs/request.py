@@ -71,8 +71,9 @@ def mode_of(request: JobRequest) -> str:
         )
     if request.download and not (request.model or request.more_models or request.datasets):
         raise BadInput("--download needs --model or --dataset.", "Name what the job will load.")
-    if request.replicas and mode in ("command", "smoke"):
-        raise BadInput(f"A {mode} job has no --replicas.", fix)
+    for option, given in (("--replicas", request.replicas), ("--quick", request.quick)):
+        if given and mode in ("command", "smoke"):
+            raise BadInput(f"A {mode} job has no {option}.", fix)
     if request.cpu and request.gpus:
         raise BadInput("--cpu and --gpus exclude each other.", "Leave one of them out.")
     return mode

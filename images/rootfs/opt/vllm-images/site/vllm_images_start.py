@@ -24,7 +24,10 @@ def install() -> None:
     if os.environ.get("VLLM_IMAGES_FAST_START") == "0":
         return
     after("vllm.model_executor.models.registry", _inspect_in_a_fork)
-    after("vllm.v1.worker.gpu_worker", _note_reads_of_worker)
+    after("vllm.v1.worker.gpu_worker", _shorten_worker)
+    after("vllm.utils.jit_monitor", _monitor_only_what_is_used)
+    if "_VLLM_IMAGES_TURNS" in os.environ:
+        after("triton.runtime.jit", _take_turns_to_compile)
     if os.path.basename(sys.argv[0]) == "vllm" and sys.argv[1:2] == ["serve"]:
         _collect_after_imports()
         if "VLLM_WORKER_MULTIPROC_METHOD" not in os.environ:
@@ -60,10 +63,24 @@ def _collect_after_imports() -> None:
     )
 
 
-def _note_reads_of_worker(module: Any) -> None:
-    _then(
-        getattr(module, "Worker", None), "compile_or_warm_up_model", lambda: _note_reads("worker")
-    )
+def _shorten_worker(module: Any) -> None:
+    worker = getattr(module, "Worker", None)
+    if os.environ.get("VLLM_IMAGES_CPU") != "1":
+        import vllm_images_worker
+
+        vllm_images_worker.shorten(worker)
+    _then(worker, "compile_or_warm_up_model", lambda: _note_reads("worker"))
+
+
+def _monitor_only_what_is_used(monitor: Any) -> None:
+    """vLLM would import TileLang for every model, to warn if it ever compiles."""
+    wrap(monitor, "_setup_tilelang_jit_hook", lambda hook: "tilelang" in sys.modules and hook())
+
+
+def _take_turns_to_compile(jit: Any) -> None:
+    import vllm_images_precompile
+
+    vllm_images_precompile.take_turns(jit)
 
 
 def _note_reads(role: str) -> None:

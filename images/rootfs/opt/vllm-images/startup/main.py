@@ -39,8 +39,9 @@ def main(requirements_file: str, arguments: list[str]) -> None:
 
     folders.prepare(env, image["target"], gpus, image.get("stack", ""))
     if argv[:2] == ["vllm", "serve"] and env.get("VLLM_IMAGES_FAST_START") != "0":
-        from . import readahead  # its imports would slow every other command
+        from . import precompile, readahead  # their imports would slow every other command
 
+        precompile.begin(image["packages"].get("vllm", ""), gpus, env)
         readahead.begin(argv, env)
     process.become(argv, env)
 

@@ -10,13 +10,16 @@ import glob
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 
-from . import command
+from . import background, command
 
 Read = tuple[str, int, int]  # path, offset, length
 
 _THREADS = 8
+# Until then one thread reads weights. More would queue up ahead of the small reads of the imports.
+_SECONDS_OF_IMPORTS = 10
 _PIECE = 16 << 20
 # Of the memory that is free. More would push out what was read first, before vLLM came to it.
 _SHARE = 0.7
@@ -27,16 +30,7 @@ _SPLIT = ("--pipeline-parallel-size", "-pp")
 
 def begin(argv: list[str], env: dict[str, str]) -> None:
     server = os.getpid()
-    with contextlib.suppress(OSError):
-        if child := os.fork():
-            os.waitpid(child, 0)
-            return
-        try:
-            if os.fork() == 0:  # a grandchild, as vLLM knows of no child to wait for
-                os.closerange(0, 3)  # or a pipe to the log would stay open
-                _read_all(planned(argv, env), server)
-        finally:
-            os._exit(0)
+    background.detach(lambda: _read_all(planned(argv, env), server))
 
 
 def planned(argv: list[str], env: dict[str, str]) -> Iterator[Read]:
@@ -110,21 +104,23 @@ def free_memory(top: str = "") -> int:
 
 
 def _read_all(reads: Iterator[Read], server: int) -> None:
-    turn = threading.Lock()
+    turn, imported = threading.Lock(), time.monotonic() + _SECONDS_OF_IMPORTS
 
-    def work() -> None:
+    def work(number: int) -> None:
         buffer = memoryview(bytearray(_PIECE))
-        while os.path.exists(f"/proc/{server}/cwd"):  # which a process loses as it ends
+        while background.is_alive(server):
             with turn:
                 path, offset, length = next(reads, ("", 0, 0))
             if not path:
                 return
+            if number and path.endswith(".safetensors"):
+                time.sleep(max(imported - time.monotonic(), 0))
             # Really read: FUSE and cluster file systems may ignore advice.
             with contextlib.suppress(OSError), open(path, "rb", 0) as file:
                 for at in range(offset, offset + length, _PIECE):
                     os.preadv(file.fileno(), [buffer[: offset + length - at]], at)
 
-    threads = [threading.Thread(target=work) for _ in range(_THREADS)]
+    threads = [threading.Thread(target=work, args=(number,)) for number in range(_THREADS)]
     for thread in threads:
         thread.start()
     for thread in threads:

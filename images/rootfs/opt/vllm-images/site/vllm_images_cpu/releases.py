@@ -8,7 +8,7 @@ import importlib.util
 from importlib import metadata
 from pathlib import Path
 
-TESTED = ("0.10.2", "0.19.1", "0.35.0")
+TESTED = ("0.10.2", "0.19.1", "0.35.0", "0.36.0")
 REFUSAL = "cannot run on the CPU"  # said of a release, and of a model
 _ATTENTION = "cpu_attention_with_kv_cache"
 
