@@ -60,7 +60,7 @@ def test_a_users_script_sums_over_two_ranks(machine):
 
 
 def test_one_server_on_two_ranks(machine):
-    flags = ("--tensor-parallel-size", "2", NO_CUSTOM_ALL_REDUCE, *machine.share)
+    flags = ("-tp", "2", "-pp", "1", NO_CUSTOM_ALL_REDUCE, *machine.share)
     asked = ("--model", "moe", *one_gpu(machine), *ON_LOOPBACK, "--", *flags)
     with machine.job(*asked, nodes=2) as job:
         assert job.answers("moe") == chat.KNOWN_ANSWERS
