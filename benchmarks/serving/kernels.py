@@ -63,9 +63,9 @@ def record() -> list[tuple[str, str, float]]:
         (f"{fn.module}.{fn.name}", key)
     )
     knobs.compilation.listener = lambda times, **_: seconds.append(times.total / 1e6)
-    with tempfile.TemporaryDirectory() as folder:
-        models.write_config("qwen3", 1, Path(folder))
-        LLM(folder, load_format="dummy", max_model_len=4096, kv_cache_memory_bytes=1 << 28)
+    with tempfile.TemporaryDirectory() as scratch:
+        models.write_config("qwen3", 1, folder := Path(scratch, "model"))
+        LLM(str(folder), load_format="dummy", max_model_len=4096, kv_cache_memory_bytes=1 << 28)
     return [(*kernel, taken) for kernel, taken in zip(asked, seconds, strict=True)]
 
 

@@ -100,7 +100,8 @@ def _fill_defaults(arguments: Any) -> None:
     elif os.environ.get("VLLM_IMAGES_FLASHINFER") != "1":
         # Every model that is split over Hopper GPUs would wait for nvcc to build this.
         passes = getattr(getattr(arguments, "compilation_config", None), "pass_config", None)
-        if passes is not None and getattr(passes, "fuse_allreduce_rms", False) is None:
+        # Releases differ in what stands for "not chosen".
+        if not isinstance(getattr(passes, "fuse_allreduce_rms", False), bool):
             passes.fuse_allreduce_rms = False
 
 

@@ -25,6 +25,7 @@ def install() -> None:
         return
     after("vllm.model_executor.models.registry", _inspect_in_a_fork)
     after("vllm.v1.worker.gpu_worker", _shorten_worker)
+    after("vllm.config.vllm", _capture_fewer_graphs)
     after("vllm.utils.jit_monitor", _monitor_only_what_is_used)
     if "_VLLM_IMAGES_TURNS" in os.environ:
         after("triton.runtime.jit", _take_turns_to_compile)
@@ -70,6 +71,12 @@ def _shorten_worker(module: Any) -> None:
 
         vllm_images_worker.shorten(worker)
     _then(worker, "compile_or_warm_up_model", lambda: _note_reads("worker"))
+
+
+def _capture_fewer_graphs(module: Any) -> None:
+    import vllm_images_graphs
+
+    wrap(module.VllmConfig, "_split_cudagraph_capture_sizes", vllm_images_graphs.with_fewer_sizes)
 
 
 def _monitor_only_what_is_used(monitor: Any) -> None:

@@ -14,6 +14,7 @@ from vllm_images_hooks import wrap
 
 _PIECE = 32 << 20
 _SMALLEST_STAGED = 2 << 20
+_MOST_COPIERS = 8
 _MOST_COMPILERS = 6  # a piece of a model has about as many kernels
 
 
@@ -38,12 +39,18 @@ def _init_device(original: Callable[..., Any], *others: Any, **named: Any) -> An
 def _load_model(original: Callable[..., Any], *others: Any, **named: Any) -> Any:
     import torch
 
-    with _replaced(torch.Tensor, "copy_", staging(torch.Tensor.copy_)):
-        return original(*others, **named)
+    # A parallel copy waits for its slowest thread, so none may have to share its core.
+    usual = torch.get_num_threads()
+    torch.set_num_threads(max(min(usual // 2, _MOST_COPIERS), 1))
+    try:
+        with _replaced(torch.Tensor, "copy_", staging(torch.Tensor.copy_)):
+            return original(*others, **named)
+    finally:
+        torch.set_num_threads(usual)
 
 
 def staging(copy: Callable[..., Any]) -> Callable[..., Any]:
-    """`Tensor.copy_`, through pinned memory that all cores fill. The driver would use one core."""
+    """`Tensor.copy_`, through pinned memory that several cores fill. The driver uses one."""
     import torch
 
     def staged(into: Any, source: Any, *others: Any, **named: Any) -> Any:
