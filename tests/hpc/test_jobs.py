@@ -27,7 +27,10 @@ def tool(slurm, project, tmp_path):
         return output if text else json.loads(output)
 
     tool.env = env
-    return tool
+    yield tool
+    # A job that a failed test left would keep the next test's jobs waiting for ever.
+    if left := slurm.run("squeue", "--noheader", "--format=%F").split():
+        slurm.run("scancel", *set(left), check=False)
 
 
 def holds(tmp_path):
@@ -43,6 +46,7 @@ def test_submit_list_wait_logs_and_stop(slurm, tool, project, tmp_path):
     ready = tool("jobs", "wait", server)
     assert (ready["state"], ready["address"]) == ("ready", "http://127.0.0.1:8000")
     assert slurm.run("curl", "-s", "--noproxy", "*", f"{ready['address']}/health") == "answered"
+    wait_for(lambda: "Resources" in slurm.run("squeue"))  # Slurm gives a reason only after a pass
     rows = [line.split() for line in tool("jobs", text=True).splitlines()[1:]]
     assert [row[:6] for row in rows] == [
         [server, "serve", "mine", "model", "ready", "http://127.0.0.1:8000"],

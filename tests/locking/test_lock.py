@@ -42,7 +42,7 @@ def test_the_shipped_locks_are_current_and_share_their_base():
     assert [(one.version("vllm"), one.version("torch")) for one in locks.values()] == [
         ("0.10.2", "2.8.0"),
         ("0.19.1", "2.10.0"),
-        ("0.35.0", "2.14.0"),
+        ("0.36.0", "2.14.0"),
     ]
     assert len({one.debs for one in locks.values()}) == 1
     assert all(one.facts["libraries"] and b"://" not in one.to_bytes() for one in locks.values())

@@ -101,7 +101,7 @@ def _fill_defaults(arguments: Any) -> None:
         # Every model that is split over Hopper GPUs would wait for nvcc to build this.
         passes = getattr(getattr(arguments, "compilation_config", None), "pass_config", None)
         # Releases differ in what stands for "not chosen".
-        if not isinstance(getattr(passes, "fuse_allreduce_rms", False), bool):
+        if passes and not isinstance(getattr(passes, "fuse_allreduce_rms", False), bool):
             passes.fuse_allreduce_rms = False
 
 
