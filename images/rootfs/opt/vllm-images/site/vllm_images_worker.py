@@ -99,7 +99,9 @@ def _compiling_on_spare_cores(worker: Any) -> Iterator[None]:
     parallel = worker.parallel_config
     ranks = parallel.world_size * parallel.data_parallel_size
     count = min(len(os.sched_getaffinity(0)) // ranks - 1, _MOST_COMPILERS)
-    if count < 2 or config.compile_threads != 1 or config.worker_start_method != "subprocess":
+    start_pool: Any = getattr(async_compile.AsyncCompile(), "use_process_pool", None)
+    is_off = start_pool and config.compile_threads == 1
+    if count < 2 or not is_off or config.worker_start_method != "subprocess":
         yield
         return
     # They take seconds to start, so that begins at the first sign that the cache has missed.
@@ -108,7 +110,7 @@ def _compiling_on_spare_cores(worker: Any) -> Iterator[None]:
 
     def create_with_pool(*others: Any, **named: Any) -> None:
         config.compile_threads = count
-        async_compile.AsyncCompile.use_process_pool()
+        start_pool()
         create(*others, **named)
 
     try:
