@@ -25,7 +25,7 @@ def total(rank, address):
 if "RAY_ADDRESS" in os.environ:
     import ray
     host, _, port = os.environ["RAY_ADDRESS"].partition(":")
-    task = ray.remote(num_gpus=1)(total)
+    task = ray.remote(num_gpus=int(torch.cuda.is_available()))(total)
     print(*ray.get([task.remote(rank, f"{host}:{int(port) + 1}") for rank in (0, 1)]))
 else:
     print(total(int(os.environ["NODE_RANK"]), "{MASTER_ADDR}:{MASTER_PORT}".format(**os.environ)))

@@ -55,7 +55,8 @@ class Machine:
         """Runs the PBS script that `job` writes, with each node at a loopback address."""
         script = self.run("job", "--scheduler", "pbs", "--nodes", nodes, *arguments)
         (self.folder / "job.sh").write_text(script)
-        (self.folder / "nodes").write_text("".join(f"127.0.0.{n + 1}\n" for n in range(nodes)))
+        # Ray would take the machine's outer address in place of 127.0.0.1.
+        (self.folder / "nodes").write_text("".join(f"127.0.0.{n + 2}\n" for n in range(nodes)))
         write_program(self.folder / "bin", "pbsdsh", _PBSDSH)
         number = str(free_port())  # the script derives a port from it
         env = {"PBS_JOBID": number, "PBS_NODEFILE": str(self.folder / "nodes")}
