@@ -24,7 +24,7 @@ EXTRA = "Provides-Extra: vllm\n"
 
 @pytest.fixture(autouse=True)
 def releases(index):
-    for version in ("0.10.2", "0.19.1", "0.24.0", "0.35.0"):
+    for version in ("0.10.2", "0.19.1", "0.24.0", shipped_locks()["cu130"].version("vllm")):
         index.add("vllm", version, requires=["engine<2"] * (version == "0.24.0"))
     index.add("engine")
 

@@ -101,7 +101,8 @@ def batch_command(as_json: bool, **options: Any) -> None:
     elif options["dry_run"]:
         click.echo(f"The {result.rows:,} rows can be asked. Nothing was written.")
     elif result.complete:
-        click.echo(printable(f"The answers to {result.rows:,} rows are in {result.output}"))
+        rows = f"answers to {result.rows:,} rows are" if result.rows != 1 else "answer is"
+        click.echo(printable(f"The {rows} in {result.output}"))
     else:
         click.echo(printable("\n".join(["The end of vLLM's log:", *result.log])), err=True)
         print_findings(result.findings, err=True)
