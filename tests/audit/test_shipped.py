@@ -58,7 +58,7 @@ def site_of(python):
 @pytest.mark.real
 @pytest.mark.parametrize(
     ("vllm", "torch", "cause"),
-    [("0.35.0", "2.8.0", "cuda-runtime-mismatch"), ("0.10.2", "2.10.0", "torch-abi-mismatch")],
+    [("0.36.0", "2.8.0", "cuda-runtime-mismatch"), ("0.10.2", "2.10.0", "torch-abi-mismatch")],
 )
 def test_real_packages_that_do_not_match(tmp_path, vllm, torch, cause):
     for name, version in (("vllm", vllm), ("torch", torch)):

@@ -35,7 +35,7 @@ def test_messages_are_in_their_sources():
     # Wordings come and go, so only the shipped releases together have them all.
     if not all(
         any((site / f"vllm-{v}.dist-info").is_dir() for site in sites)
-        for v in ("0.10.2", "0.19.1", "0.35.0")
+        for v in ("0.10.2", "0.19.1", "0.36.0")
     ):
         pytest.skip("VLLM_IMAGES_TEST_PYTHONS must name an environment of each target")
     missing = [
