@@ -28,8 +28,6 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
 def pytest_collection_modifyitems(items):
     """A file's tests share fixtures, and Docker's share tags, so each lot goes to one worker."""
     for item in items:
-        if item.path.parent.name == "gpu":
-            continue  # these share nothing
         group = "docker" if item.get_closest_marker("docker") else item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group(group))
 

@@ -17,8 +17,6 @@ from support.cli import COMMAND
 from support.slurm import slurm  # noqa: F401
 from support.stand_in import TOP, job_script, wait_for
 
-KNOWN = {d["messages"][0]["content"]: d["answer"] for d in chat.DIALOGUES if not d["messages"][1:]}
-
 
 @pytest.fixture
 def folder(user):
@@ -58,7 +56,7 @@ def finish(process):
 )
 def test_each_row_is_answered_once_however_often_it_is_killed(start, folder, suffix, kills):
     chance = random.Random(kills)
-    questions = [*chance.choices(list(KNOWN), k=60 * kills), "Too long. " * 300]
+    questions = [*chance.choices(list(chat.ANSWER_TO), k=60 * kills), "Too long. " * 300]
     write_table(folder / f"in.{suffix}", [{"n": n, "question": q} for n, q in enumerate(questions)])
     asked = ["--input", f"in.{suffix}", "--output", f"out.{suffix}", "--prompt", "{question}"]
     asked += ["--temperature", "0", "--resume", "--", "--max-num-seqs", "2"]
@@ -81,7 +79,7 @@ def test_each_row_is_answered_once_however_often_it_is_killed(start, folder, suf
     assert (result["complete"], result["errors"]) == (True, 1)
     *rows, refused = read_table(folder / f"out.{suffix}")
     assert [(int(row["n"]), row["answer"]) for row in rows] == [
-        (number, KNOWN[question]) for number, question in enumerate(questions[:-1])
+        (number, chat.ANSWER_TO[question]) for number, question in enumerate(questions[:-1])
     ]
     assert {row["finish_reason"] for row in rows} == {"stop"}
     assert "256" in refused["error"]

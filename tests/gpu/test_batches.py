@@ -11,12 +11,10 @@ from support.cli import COMMAND
 from support.gpu_machine import PATIENCE
 from support.stand_in import wait_for
 
-KNOWN = {d["messages"][0]["content"]: d["answer"] for d in chat.DIALOGUES if not d["messages"][1:]}
-
 
 def test_each_row_is_answered_once_after_an_interruption(machine):
     folder = machine.folder
-    questions = random.Random(0).choices(list(KNOWN), k=60 if machine.cpu else 400)
+    questions = random.Random(0).choices(list(chat.ANSWER_TO), k=60 if machine.cpu else 400)
     write_table(folder / "in.parquet", [{"n": n, "question": q} for n, q in enumerate(questions)])
     asked = ["--model", "dense", "--input", "in.parquet", "--output", "out.parquet", "--json"]
     asked += ["--prompt", "{question}", "--temperature", "0", "--resume"]
@@ -36,4 +34,4 @@ def test_each_row_is_answered_once_after_an_interruption(machine):
 
     assert json.loads(machine.run("batch", *asked))["complete"]
     rows = [(row["n"], row["answer"]) for row in read_table(folder / "out.parquet")]
-    assert rows == [(number, KNOWN[question]) for number, question in enumerate(questions)]
+    assert rows == [(number, chat.ANSWER_TO[question]) for number, question in enumerate(questions)]

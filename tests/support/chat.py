@@ -9,6 +9,8 @@ import openai
 _ANSWERS = Path(__file__).parents[2] / "images/rootfs/opt/vllm-images/models/answers.json"
 DIALOGUES = json.loads(_ANSWERS.read_bytes())["dialogues"]
 KNOWN_ANSWERS = [dialogue["answer"] for dialogue in DIALOGUES]
+# The dialogues of one question, which a row of a table can ask.
+ANSWER_TO = {d["messages"][0]["content"]: d["answer"] for d in DIALOGUES if not d["messages"][1:]}
 
 
 def client(url, key=None):

@@ -90,10 +90,8 @@ class Package:
     def failure(self, failed: Failed) -> FaultFound:
         lines = _BACKENDS_FRAMES.sub("", str(failed)).strip().splitlines()[-_LINES_SHOWN:]
         unseen = [error for error in failed.compiler_errors if error not in map(str.strip, lines)]
-        message = f"{self.title} could not be built."
-        if unseen:
-            message += f" The compiler said:\n{_indented(unseen)}\n"
-        message += f"{'' if unseen else ' '}Its log ends:\n{_indented(lines)}"
+        said = f"The compiler said:\n{_indented(unseen)}\n" if unseen else ""
+        message = f"{self.title} could not be built. {said}Its log ends:\n{_indented(lines)}"
         # A build that got as far as the compiler has survived the errors before it.
         evidence = "\n".join(failed.compiler_errors) or str(failed)
         fixes = (
