@@ -65,7 +65,8 @@ def record() -> list[tuple[str, str, float]]:
     knobs.compilation.listener = lambda times, **_: seconds.append(times.total / 1e6)
     with tempfile.TemporaryDirectory() as scratch:
         models.write_config("qwen3", 1, folder := Path(scratch, "model"))
-        LLM(str(folder), load_format="dummy", max_model_len=4096, kv_cache_memory_bytes=1 << 28)
+        share = {"gpu_memory_utilization": 0.05, "kv_cache_memory_bytes": 1 << 28}
+        LLM(str(folder), load_format="dummy", max_model_len=4096, **share)
     return [(*kernel, taken) for kernel, taken in zip(asked, seconds, strict=True)]
 
 

@@ -40,7 +40,7 @@ def baseline(work: Path) -> Side:
     env = {name: os.environ[name] for name in kept if name in os.environ}
     env |= {"HOME": str(home), "TMPDIR": str(home / "tmp"), "HF_HUB_OFFLINE": "1"}
     env |= {"PYTHONPYCACHEPREFIX": str(home / "bytecode"), "VLLM_IMAGES_FAST_START": "0"}
-    compile_all = [sys.executable, "-m", "compileall", "-qq", sysconfig.get_path("stdlib")]
+    compile_all = [sys.executable, "-m", "compileall", "-qq", "-j0", sysconfig.get_path("stdlib")]
     subprocess.run(compile_all, env=env, check=True)
     return Side("baseline", [f"{sys.prefix}/bin/vllm"], env, home)
 

@@ -13,7 +13,8 @@ import yaml
 
 import vllm_images
 from support.cli import run_cli, run_json
-from support.stand_in import AWKWARD, MODEL, free_port, need, vllm_arguments, wait_for
+from support.stand_in import AWKWARD, MODEL, need, vllm_arguments, wait_for
+from vllm_images.serving.engines.ports import free_port
 from vllm_images.serving.manifests.document import to_yaml
 
 

@@ -9,8 +9,9 @@ import pytest
 
 from support import chat
 from support.cli import run_json
-from support.stand_in import MODEL, free_port, need, wait_for
+from support.stand_in import MODEL, need, wait_for
 from vllm_images.node.ask import is_healthy
+from vllm_images.serving.engines.ports import free_port
 
 
 @pytest.mark.docker

@@ -8,7 +8,8 @@ import pytest
 
 from support import chat
 from support.image_commands import MODELS, Image
-from support.stand_in import MODEL, free_port
+from support.stand_in import MODEL
+from vllm_images.serving.engines.ports import free_port
 
 PLATFORM = """
 from importlib import metadata

@@ -10,7 +10,7 @@ from vllm_images.node import check_launch
 from vllm_images.serving.arguments import Arguments
 from vllm_images.serving.quick import without_compilation
 
-SCRIPT = """
+SCRIPT = '''
 import json, os, sys, types, check_launch
 check_launch.pretend({"name": "H100", "capability": 90, "memory": 80 << 30, "count": 2})
 import torch, vllm_images_worker
@@ -20,6 +20,22 @@ from vllm.usage.usage_lib import UsageContext
 
 registry._run_in_subprocess = lambda inspect: inspect()
 
+def steps(config):
+    """The graph and its size, for each number of tokens, with prompts and without."""
+    from vllm.v1.cudagraph_dispatcher import CudagraphDispatcher
+    dispatcher = CudagraphDispatcher(config)
+    dispatcher.initialize_cudagraph_keys(config.compilation_config.cudagraph_mode)
+    most = config.compilation_config.max_cudagraph_capture_size
+    def sent(tokens, only_decodes):
+        mode, batch = dispatcher.dispatch(tokens, only_decodes)
+        return tokens, mode.name, batch.num_tokens
+    requests = min(most, config.scheduler_config.max_num_seqs)
+    return {
+        "prompts": [sent(n + 1, False) for n in range(most)],
+        "decoding": [sent(n + 1, True) for n in range(requests)],
+        "graphs": {mode.name: len(keys) for mode, keys in dispatcher.cudagraph_keys.items()},
+    }
+
 def settings(**asked):
     arguments = EngineArgs("/opt/vllm-images/models/moe", **asked)
     config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
@@ -27,6 +43,7 @@ def settings(**asked):
     if hasattr(graphs, "prefill_cudagraph_capture_token_sizes"):
         config._set_cudagraph_sizes()  # as a worker does again
     return {
+        "steps": steps(config) if sys.modules["vllm"].__version__.startswith("0.19.") else None,
         "mode": int(getattr(graphs, "mode", None) or getattr(graphs, "level", None) or 0),
         "graphs": graphs.cudagraph_mode.name,
         "fused": getattr(graphs.pass_config, "fuse_allreduce_rms", False),
@@ -52,10 +69,11 @@ def compilers():
 
 quick, env = json.loads(sys.argv[1])
 found = {"usual": settings(tensor_parallel_size=2), "few": settings(max_num_seqs=100)}
+found["own"] = settings(compilation_config={"cudagraph_capture_sizes": [8, 24, 40]})
 found["compilers"] = compilers()
 os.environ.update(env)
 print("FOUND", json.dumps({**found, "quick": settings(compilation_config=quick)}))
-"""
+'''
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +104,18 @@ def test_only_steps_with_prompts_get_fewer_graphs(found, vllm_version):
         return
     assert (len(found["usual"]["prompts"]), len(found["usual"]["decoding"])) == (24, 51)
     assert found["few"]["prompts"][-3:] == [160, 192, 200]
+
+
+def test_every_step_keeps_a_graph_where_one_list_has_all_sizes(found, vllm_version):
+    if vllm_version[:2] != (0, 19):
+        assert found["usual"]["steps"] is None
+        return
+    usual, few, own = (found[name]["steps"] for name in ("usual", "few", "own"))
+    assert usual["graphs"] == {"PIECEWISE": 24, "FULL": 51}
+    assert own["graphs"] == {"PIECEWISE": 3, "FULL": 3}
+    for steps in (usual, few):
+        assert all(mode == "PIECEWISE" and 0 <= size - n < 32 for n, mode, size in steps["prompts"])
+        assert all(mode != "NONE" and 0 <= size - n < 16 for n, mode, size in steps["decoding"])
 
 
 def test_inductors_processes_start_only_for_a_compilation(found):

@@ -2,7 +2,7 @@
 
 from support.own_model import adapter_for, check_adapter_and_tool_call
 from support.servers import serving
-from support.stand_in import free_port
+from vllm_images.serving.engines.ports import free_port
 
 
 def test_an_adapter_is_served_on_its_base_and_a_tool_is_called(tool, chat_model, user):

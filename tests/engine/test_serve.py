@@ -11,7 +11,8 @@ import pytest
 from support import chat
 from support.cli import run_cli, run_json
 from support.servers import serving
-from support.stand_in import TOP, free_port, processes_with
+from support.stand_in import TOP, processes_with
+from vllm_images.serving.engines.ports import free_port
 
 BOTH = ["apptainer", pytest.param("docker", marks=pytest.mark.docker)]
 
@@ -58,7 +59,7 @@ def test_two_ranks_with_settings_from_a_file_and_no_key(tool, user):
 def test_two_replicas_answer_behind_one_address(tool, user):
     model = shutil.copytree(TOP / "models/dense", user.folder() / "dense")
     with serving(tool, "--model", model, "--replicas", 2, "--port", free_port()) as ready:
-        server = chat.client(ready["url"], Path(ready["key_file"]).read_text().strip())
+        server = chat.client_of(ready)
         assert chat.answers(server, ready["model"]) == chat.KNOWN_ANSWERS
     assert "DP1" in (tool[2] / "log").read_text()
 

@@ -10,7 +10,6 @@ from support.batches import answered
 from support.cli import run_cli, run_json
 from support.stand_in import (
     AWKWARD,
-    free_port,
     job_script,
     logged,
     processes_with,
@@ -18,6 +17,7 @@ from support.stand_in import (
     wait_for,
     write_program,
 )
+from vllm_images.serving.engines.ports import free_port
 
 
 def start(project, *arguments, nodes=("127.0.0.2",), env=None):

@@ -15,11 +15,11 @@ from support import model_configs as known
 from support.cli import run_json
 from support.hub import hub  # noqa: F401
 from support.published import make_image
-from support.stand_in import MODEL, cluster_path, free_port, unpacked_image, write_program
+from support.stand_in import MODEL, cluster_path, unpacked_image, write_program
 from vllm_images.api.servers import prepared_server, preview_server
 from vllm_images.core.store import Store
 from vllm_images.errors import BadInput, FaultFound
-from vllm_images.serving.engines.ports import reserved
+from vllm_images.serving.engines.ports import free_port, reserved
 from vllm_images.serving.launch import Address, LaunchRequest
 
 CONFIG = "port: 9123\nserved-model-name: chat\nssl-certfile: ../cert.pem\ntensor-parallel-size: 2\n"

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.cli import run_cli, run_json
-from support.stand_in import MODEL, free_port, need, unpacked_image, write_program
+from support.stand_in import MODEL, need, unpacked_image, write_program
 from vllm_images.api.containers import runnable
 from vllm_images.api.target import resolve
 from vllm_images.core.secrets import is_secret
@@ -24,6 +24,7 @@ from vllm_images.serving.container import Bind, Runnable, RunOptions, parse_bind
 from vllm_images.serving.engines import detect
 from vllm_images.serving.engines.command import invocation, mount_option
 from vllm_images.serving.engines.image import from_file
+from vllm_images.serving.engines.ports import free_port
 from vllm_images.serving.models.location import missing_from, parse_model
 
 

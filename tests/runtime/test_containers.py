@@ -13,9 +13,10 @@ import pytest
 import vllm_images
 from support.cli import COMMAND, run_cli, run_json
 from support.engines import enroot_user, singularity_user
-from support.stand_in import AWKWARD, MODEL, free_port, need, processes_with
+from support.stand_in import AWKWARD, MODEL, need, processes_with
 from vllm_images.serving.container import Bind
 from vllm_images.serving.engines.command import mount_option
+from vllm_images.serving.engines.ports import free_port
 
 IMPORTS = "import numpy, sys; print('clean', sys.flags.no_user_site)"
 

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support.stand_in import TOP, free_port
+from support.stand_in import TOP
+from vllm_images.serving.engines.ports import free_port
 
 GOOD, OTHER = "https://good.example", "https://other.example"
 

@@ -23,7 +23,7 @@ import pytest
 from support.published import make_report, make_tested_image
 from support.registry import Registry
 from support.small import DEBIAN, small_debian, write_project
-from support.stand_in import MODEL, free_port, write_program
+from support.stand_in import MODEL, write_program
 from vllm_images.cli.main import main
 from vllm_images.core.checksum_files import ChecksumFile
 from vllm_images.core.gc_roots import add_gc_root
@@ -34,6 +34,7 @@ from vllm_images.images.registry.reference import parse_reference
 from vllm_images.images.reports import save_report
 from vllm_images.images.sbom import bill
 from vllm_images.serving.engines import detect
+from vllm_images.serving.engines.ports import free_port
 from vllm_images.serving.jobs.job import writer_path
 
 THOROUGH = os.environ.get("VLLM_IMAGES_TEST_DAMAGE")

@@ -18,6 +18,11 @@ def client(url, key=None):
     return openai.OpenAI(base_url=url, api_key=key, http_client=direct, max_retries=0)
 
 
+def client_of(ready):
+    """For what `serve --json` printed."""
+    return client(ready["url"], Path(ready["key_file"]).read_text().strip())
+
+
 def streamed(server, model, messages, **options):
     """The pieces of a greedy answer."""
     chunks = server.chat.completions.create(

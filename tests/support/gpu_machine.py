@@ -11,7 +11,8 @@ from pathlib import Path
 from support import chat
 from support.cli import run_cli
 from support.servers import serving
-from support.stand_in import free_port, wait_for, write_program
+from support.stand_in import wait_for, write_program
+from vllm_images.serving.engines.ports import free_port
 
 PATIENCE = 1800
 # vLLM would otherwise take the whole GPU.
@@ -91,8 +92,7 @@ class Job:
 
 
 def answers(ready):
-    key = Path(ready["key_file"]).read_text().strip()
-    return chat.answers(chat.client(ready["url"], key), ready["model"])
+    return chat.answers(chat.client_of(ready), ready["model"])
 
 
 def vllm_version(machine):

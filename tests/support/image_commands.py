@@ -6,7 +6,7 @@ import subprocess
 import time
 from contextlib import contextmanager, suppress
 
-from support.stand_in import free_port
+from vllm_images.serving.engines.ports import free_port
 
 MODELS = "/opt/vllm-images/models"
 _ON_CPU = {"VLLM_IMAGES_CPU": "1", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}

@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from support.stand_in import free_port, need, wait_for
+from support.stand_in import need, wait_for
+from vllm_images.serving.engines.ports import free_port
 
 
 class Cluster:

@@ -1,7 +1,6 @@
 """A tool call and a LoRA adapter, through `serve` and the `openai` client."""
 
 import json
-from pathlib import Path
 
 from support import chat
 from support.adapters import write_adapter
@@ -33,7 +32,7 @@ def adapter_for(chat_model, folder):
 
 def check_adapter_and_tool_call(ready, chat_model, adapter):
     assert ready["model"] == str(adapter)
-    client = chat.client(ready["url"], Path(ready["key_file"]).read_text().strip())
+    client = chat.client_of(ready)
 
     def reply(model, messages, **more):
         answer = client.chat.completions.create(

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 import sys
 import time
 from pathlib import Path
@@ -77,12 +76,6 @@ def job_script(folder, *arguments, **options):
 
 def vllm_arguments(log):
     return next(json.loads(line[5:]) for line in log.splitlines() if line.startswith("ARGV "))
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def wait_for(condition, seconds=60):

@@ -26,6 +26,8 @@ def install() -> None:
     after("vllm.model_executor.models.registry", _inspect_in_a_fork)
     after("vllm.v1.worker.gpu_worker", _shorten_worker)
     after("vllm.config.vllm", _capture_fewer_graphs)
+    after("vllm.v1.cudagraph_dispatcher", _dispatch_to_fewer_graphs)
+    after("vllm.compilation.compiler_interface", _share_equal_pieces)
     after("vllm.utils.jit_monitor", _monitor_only_what_is_used)
     if "_VLLM_IMAGES_TURNS" in os.environ:
         after("triton.runtime.jit", _take_turns_to_compile)
@@ -77,6 +79,20 @@ def _capture_fewer_graphs(module: Any) -> None:
     import vllm_images_graphs
 
     wrap(module.VllmConfig, "_split_cudagraph_capture_sizes", vllm_images_graphs.with_fewer_sizes)
+
+
+def _dispatch_to_fewer_graphs(module: Any) -> None:
+    if getattr(sys.modules["vllm"], "__version_tuple__", ())[:2] == (0, 19):
+        import vllm_images_graphs
+
+        vllm_images_graphs.pad_prompts_further(module.CudagraphDispatcher)
+
+
+def _share_equal_pieces(module: Any) -> None:
+    if sys.modules["torch"].__version__.startswith("2.8."):
+        import vllm_images_pieces
+
+        vllm_images_pieces.share(getattr(module, "InductorStandaloneAdaptor", None))
 
 
 def _monitor_only_what_is_used(monitor: Any) -> None:

@@ -16,6 +16,7 @@ _PIECE = 32 << 20
 _SMALLEST_STAGED = 2 << 20
 _MOST_COPIERS = 8
 _MOST_COMPILERS = 6  # a piece of a model has about as many kernels
+_ESTIMATE_GRAPHS = "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS"
 
 
 def shorten(worker: Any) -> None:
@@ -79,12 +80,18 @@ def staging(copy: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _profile(original: Callable[..., Any], worker: Any, *others: Any, **named: Any) -> Any:
+    from vllm import envs
+
+    compilation = worker.compilation_config
+    is_measured_later = getattr(worker.cache_config, "enable_extensible_kv_cache", False)
+    is_only_logged = not getattr(envs, _ESTIMATE_GRAPHS, True)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_compiling_on_spare_cores(worker))
-        is_measured_later = getattr(worker.cache_config, "enable_extensible_kv_cache", False)
-        if is_measured_later and "VLLM_MEMORY_PROFILER_ESTIMATE_CUDAGRAPHS" not in os.environ:
+        if compilation.mode if hasattr(compilation, "mode") else compilation.level:
+            stack.enter_context(_compiling_on_spare_cores(worker))
+        if (is_measured_later or is_only_logged) and _ESTIMATE_GRAPHS not in os.environ:
             # vLLM would capture its graphs a first time, only to guess at their size.
-            stack.enter_context(_replaced(worker.model_runner, "profile_cudagraph_memory", int))
+            runner = worker.model_runner
+            stack.enter_context(_replaced(runner, "profile_cudagraph_memory", lambda: 0))
         return original(worker, *others, **named)
 
 
@@ -100,8 +107,8 @@ def _compiling_on_spare_cores(worker: Any) -> Iterator[None]:
     ranks = parallel.world_size * parallel.data_parallel_size
     count = min(len(os.sched_getaffinity(0)) // ranks - 1, _MOST_COMPILERS)
     start_pool: Any = getattr(async_compile.AsyncCompile(), "use_process_pool", None)
-    is_off = start_pool and config.compile_threads == 1
-    if count < 2 or not is_off or config.worker_start_method != "subprocess":
+    has_pool = start_pool and config.worker_start_method == "subprocess"
+    if count < 2 or not has_pool or config.compile_threads != 1:
         yield
         return
     # They take seconds to start, so that begins at the first sign that the cache has missed.
