@@ -5,6 +5,7 @@ import json
 import os
 import random
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -17,7 +18,6 @@ from typing import IO
 
 from benchmarks.serving.sides import Side
 from vllm_images.serving.engines.phases import Phases
-from vllm_images.serving.engines.ports import free_port
 
 LOADS = (1, 32, 256)
 _LENGTH = 128  # of a prompt, and of an answer
@@ -66,7 +66,8 @@ def running(
     side: Side, arguments: list[str], log: Path, until: str | None = None
 ) -> Iterator[Server]:
     """The block begins when the server is healthy, or else when the phase `until` has ended."""
-    server = Server(free_port(), Phases())
+    with socket.create_server(("127.0.0.1", 0)) as free:  # an image cannot import `ports`
+        server = Server(free.getsockname()[1], Phases())
     address = ("--host", "127.0.0.1", "--port", str(server.port), "--served-model-name", "model")
     process = subprocess.Popen(
         [*side.command, "serve", *arguments, *side.flags, *address],

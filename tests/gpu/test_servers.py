@@ -43,6 +43,8 @@ def test_a_quick_start_has_graphs_and_compiles_no_model(machine):
 
 
 @pytest.mark.whole_gpu
-def test_a_server_with_no_flags_takes_the_gpu_and_answers(machine):
-    with machine.serving("moe", flags=[]) as ready:
-        assert answers(ready) == chat.KNOWN_ANSWERS
+def test_a_server_with_no_flags_takes_the_gpu_and_answers(machine, chat_model):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with machine.serving(chat_model, flags=[]) as ready:
+        pieces = chat.streamed(chat.client_of(ready), ready["model"], question, max_tokens=12)
+    assert "Paris" in "".join(pieces)

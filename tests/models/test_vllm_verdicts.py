@@ -67,6 +67,12 @@ def test_a_check_that_breaks_refuses_nothing_and_is_not_kept(engine, write_job, 
     assert "vLLM itself did not check the launch" in notes[-1]
 
 
+def test_an_engines_last_words_are_given_without_their_colours(engine, write_job, notes):
+    engine("\x1b[91mERROR: No user namespaces\n\x1b[0m")
+    write_job()
+    assert notes[-1].endswith("it broke here (ERROR: No user namespaces).")
+
+
 def test_it_is_said_where_no_engine_runs(engine, write_job, notes, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
     assert write_job() == 0

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from click import unstyle
+
 from vllm_images.core.secrets import is_secret
 from vllm_images.core.store import digest_of, hex_of
 from vllm_images.core.workspace import Workspace
@@ -133,7 +135,7 @@ def ask_vllm(question: dict[str, Any], container: Container, workspace: Workspac
         return Verdict(NOT_RUN, f"it gave no answer in {_MOST_SECONDS} s")
     except OSError as error:
         return Verdict(NOT_RUN, f"{engine} did not start ({error.strerror})")
-    log = output.decode(errors="replace").strip()
+    log = unstyle(output.decode(errors="replace")).strip()
     with suppress(ValueError, TypeError):
         outcome, message = json.loads(log.rpartition(MARK)[2].partition("\n")[0])
         return Verdict(outcome, f"it broke here ({message})" if outcome == NOT_RUN else message)
