@@ -42,8 +42,12 @@ def compare(runs: dict[str, dict[str, Any]]) -> dict[str, Any]:
             found[f"{turn}, times sooner"] = round(theirs["seconds"] / ours["seconds"], 2)
         if ours and "speeds" in ours and (usual := runs.get("baseline-second")):
             found[f"{turn}, times the speed"] = ratios(ours["speeds"], usual["speeds"])
-    tokens = {str(run.get("tokens")) for name, run in runs.items() if name != "image-quick"}
-    return found | {"compiled starts give the same tokens": len(tokens) == 1}
+    tokens = [
+        run["tokens"] for name, run in runs.items() if "tokens" in run and "quick" not in name
+    ]
+    if len(tokens) > 1:
+        found["compiled starts give the same tokens"] = all(one == tokens[0] for one in tokens)
+    return found
 
 
 def main() -> None:

@@ -248,13 +248,26 @@ def test_exit_codes_and_signals_are_the_commands(enter):
     assert [enter(*argv).returncode for argv in (["absent"], ["/"], [])] == [127, 126, 2]
 
 
-def test_as_process_1_it_passes_signals_on(enter):
+@pytest.fixture
+def as_process_1():
     need("unshare")
-    prefix = ("unshare", "--pid", "--fork")
+    prefix = ("unshare", "--pid", "--fork", "--mount-proc")
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("a PID namespace needs root")
-    assert enter("sh", "-c", "kill -TERM 1; exec sleep 20", prefix=prefix).returncode == 143
-    assert enter("sh", "-c", "(true &); sleep 0.1; exit 5", prefix=prefix).returncode == 5
+    return prefix
+
+
+def test_as_process_1_it_passes_signals_on(enter, as_process_1):
+    assert enter("sh", "-c", "kill -TERM 1; exec sleep 20", prefix=as_process_1).returncode == 143
+    assert enter("sh", "-c", "(true &); sleep 0.1; exit 5", prefix=as_process_1).returncode == 5
+
+
+def test_the_thread_that_asks_the_driver_cannot_swallow_a_signal(enter, as_process_1):
+    masks = "awk '/SigBlk/ {print $2}' /proc/1/task/*/status /proc/self/status"
+    done = enter("sh", "-c", masks, prefix=as_process_1, FAKE_HANG="1")
+    _, thread, command = (int(mask, 16) for mask in done.stdout.split())
+    assert all(thread >> (number - 1) & 1 for number in (signal.SIGTERM, signal.SIGCHLD))
+    assert command == 0
 
 
 def test_it_adds_little_time(enter):

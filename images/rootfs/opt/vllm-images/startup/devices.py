@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import signal
 import threading
 from typing import NamedTuple
 
@@ -27,7 +28,10 @@ def read_driver(patient: bool, library: str = NVML) -> Driver | None:
     """None if there is no driver, or if it hangs: the command may not need it at all."""
     answer: list[Driver | None] = []
     thread = threading.Thread(target=lambda: answer.append(_ask_nvml(library)), daemon=True)
+    # The thread may outlive this call, and a signal for process 1 that reached it would be lost.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     thread.start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     thread.join(60 if patient else 1.5)
     if not answer:
         note("the NVIDIA driver is slow to answer; going on without checking it.")
