@@ -10,10 +10,12 @@ RUN --mount=type=bind,source=debs,target=/debs \
     DEBIAN_FRONTEND=noninteractive \
     apt-get install --yes --no-install-recommends --allow-downgrades /debs/*.deb
 
-# pip runs from Debian's wheel, so that the installed packages are exactly those of the lock.
+# Debian's pip has no metadata here, so that the installed packages are exactly those of the lock.
 RUN --mount=type=bind,source=uv,target=/usr/local/bin/uv \
     uv venv --no-cache --python /usr/bin/python3 /opt/venv \
-    && ls /usr/share/python-wheels/pip-*.whl > "$(echo /opt/venv/lib/*/site-packages)/debian-pip.pth" \
+    && python3 -m zipfile -e /usr/share/python-wheels/pip-*.whl /opt/venv/debian-pip \
+    && rm -r /opt/venv/debian-pip/*.dist-info \
+    && echo /opt/venv/debian-pip > "$(echo /opt/venv/lib/*/site-packages)/debian-pip.pth" \
     && printf '#!/bin/sh\nexec /opt/venv/bin/python -m pip "$@"\n' > /opt/venv/bin/pip \
     && chmod 755 /opt/venv/bin/pip \
     && ln -s pip /opt/venv/bin/pip3

@@ -20,6 +20,15 @@ set -e
 [ "$(pip list --format freeze)" = greeter==1.0 ]
 pip check
 python -c 'import os; assert os.environ["GREETER_HOOK"] == "ran"'
+cat >/tmp/forks.py <<END
+import importlib.metadata, multiprocessing
+def scan(_):
+    return {len(importlib.metadata.entry_points()) for _ in range(300)}
+expected = scan(0)
+with multiprocessing.get_context("fork").Pool(4) as pool:
+    assert pool.map(scan, range(4), 1) == [expected] * 4
+END
+python /tmp/forks.py
 python -c 'import ssl; assert len(ssl.create_default_context().get_ca_certs()) > 100'
 python -v -c 'import greeter, json' 2>/tmp/trace
 grep -q 'greeter/__pycache__/__init__.cpython-313.pyc matches' /tmp/trace

@@ -8,7 +8,7 @@ from vllm_images.core.files import canonical_json
 from vllm_images.core.store import Store, digest_of, hex_of
 
 # Raise this with any change to the builder that changes an image's bytes.
-FORMAT = 1
+FORMAT = 2
 
 # Their blobs go into a layer as soon as the record is asked for. A layer is read, and checked, only
 # when it leaves the store, which keeps a rebuild quick.

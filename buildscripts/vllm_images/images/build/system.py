@@ -12,7 +12,7 @@ from vllm_images.core.formats import spans
 from vllm_images.core.formats.alternatives import link_alternatives
 from vllm_images.core.formats.deb import MERGED_USR, Package, Tree
 from vllm_images.core.formats.tar import Entry, directory, symlink
-from vllm_images.core.formats.wheel import bare_environment, launcher, site_packages
+from vllm_images.core.formats.wheel import VENV, bare_environment, launcher, site_packages
 from vllm_images.errors import MachineLacks
 from vllm_images.hardware.ldcache import loader_cache
 from vllm_images.hardware.platforms import DEFAULT_PLATFORM, Platform
@@ -26,6 +26,7 @@ _COPIES = {
     "etc/profile": "usr/share/base-files/profile",
 }
 _FOLDERS = ("media", "mnt", "opt", "srv", "usr/local/bin", "usr/local/lib", "usr/local/sbin")
+_PIP = f"{VENV}/debian-pip"
 _CERTIFICATES = "usr/share/ca-certificates/"
 
 
@@ -52,9 +53,13 @@ def configure(
 
 def virtual_environment(tree: Tree, lock: Lock) -> Iterator[Entry]:
     yield from bare_environment(lock.python, lock.python_prefix)
-    # pip runs from Debian's wheel, so the installed packages are exactly those of the lock.
-    [pip] = fnmatch.filter(tree.entries, "usr/share/python-wheels/pip-*.whl")
-    yield Entry(f"{site_packages(lock.python)}/debian-pip.pth", f"/{pip}\n".encode())
+    # Debian's pip has no metadata here, so the installed packages are exactly those of the lock.
+    # It is unpacked, since forked processes would share one position in a zip file on sys.path.
+    [wheel] = fnmatch.filter(tree.entries, "usr/share/python-wheels/pip-*.whl")
+    for member, content in spans.zip_members(tree.root / wheel):
+        if member.filename.startswith("pip/"):
+            yield Entry(f"{_PIP}/{member.filename}", content)
+    yield Entry(f"{site_packages(lock.python)}/debian-pip.pth", f"/{_PIP}\n".encode())
     for name in ("pip", "pip3"):
         yield launcher(name, "pip._internal.cli.main", "main")
 
