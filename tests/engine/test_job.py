@@ -55,8 +55,11 @@ def test_two_jobs_that_start_at_once_on_one_node_take_two_ports(slurm, submit): 
 
 @pytest.mark.parametrize(
     "spread",
-    [[], pytest.param(["--replicas", "2"], marks=pytest.mark.slow)],
-    ids=["split", "replicas"],
+    [
+        pytest.param([], id="split"),
+        pytest.param(["--replicas", "2"], id="replicas", marks=pytest.mark.slow),
+        pytest.param(["--", "-tp", "4", "-pp", "1"], id="two-ranks-each", marks=pytest.mark.slow),
+    ],
 )
 def test_one_server_on_two_nodes(slurm, submit, spread):  # noqa: F811
     job = submit("--nodes", "2", "--cpus", "2", *spread)

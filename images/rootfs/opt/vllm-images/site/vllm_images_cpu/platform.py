@@ -42,6 +42,12 @@ os.register_at_fork(
 class TorchCpuPlatform(CpuPlatform):  # type: ignore[misc]
     # Ray only counts its GPUs, so `ray start --num-gpus N` gives a node N ranks here too.
     ray_device_key = "GPU"
+    ranks_on_this_node = 1
+
+    @classmethod
+    def device_count(cls) -> int:
+        """vLLM works out from this which ranks share a node."""
+        return cls.ranks_on_this_node
 
     @classmethod
     def get_cpu_architecture(cls) -> Any:

@@ -13,7 +13,7 @@ import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from . import operators, resources, settings
-from .platform import INTERFACE
+from .platform import INTERFACE, TorchCpuPlatform
 from .releases import Interface
 
 _GIB = 1 << 30
@@ -31,6 +31,7 @@ class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
         # CPUWorker's own constructor binds the process to a NUMA node, which containers forbid.
         super(CPUWorker, self).__init__(*others, **named)
         self.parallel_config.disable_custom_all_reduce = True
+        TorchCpuPlatform.ranks_on_this_node = settings.ranks_on_this_node(self.parallel_config)
 
     def init_device(self) -> None:
         settings.share_cores(self.parallel_config)
