@@ -45,6 +45,11 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, wrapped)
 
 
+def vllm_version() -> tuple[Any, ...]:
+    """Of the vLLM that is imported. Empty if there is none, or if it does not say."""
+    return getattr(sys.modules.get("vllm"), "__version_tuple__", ())
+
+
 class _AroundImport:
     """A finder that finds nothing of its own."""
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 
-from vllm_images_hooks import after, before, wrap
+from vllm_images_hooks import after, before, vllm_version, wrap
 
 TYPE_CHECKING = False  # typing takes longer to import than Python takes to start
 if TYPE_CHECKING:
@@ -107,7 +107,7 @@ def _fill_defaults(arguments: Any) -> None:
 
 def _avoid_hanging_fork(config: Any) -> None:
     """Whisper's engine deadlocks if it is forked, as a script's is. `vllm serve` spawns its own."""
-    release = getattr(sys.modules["vllm"], "__version_tuple__", _FORKS_SAFELY_FROM)
+    release = vllm_version() or _FORKS_SAFELY_FROM
     if release[:2] < _FORKS_SAFELY_FROM and config.model_config.is_encoder_decoder:
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 

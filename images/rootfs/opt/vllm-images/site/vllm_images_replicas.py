@@ -5,9 +5,7 @@ Each engine forgets the other replicas, but not their nodes, and would take thos
 
 from __future__ import annotations
 
-import sys
-
-from vllm_images_hooks import after, wrap
+from vllm_images_hooks import after, vllm_version, wrap
 
 TYPE_CHECKING = False  # typing takes longer to import than Python takes to start
 if TYPE_CHECKING:
@@ -19,7 +17,7 @@ def install() -> None:
 
 
 def _wrap_engine(module: Any) -> None:
-    if getattr(sys.modules["vllm"], "__version_tuple__", ())[:2] == (0, 19):
+    if vllm_version()[:2] == (0, 19):
         wrap(module.EngineCoreProc, "run_engine_core", _run_on_its_own_node)
 
 

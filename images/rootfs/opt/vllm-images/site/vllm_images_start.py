@@ -9,7 +9,7 @@ import gc
 import os
 import sys
 
-from vllm_images_hooks import after, wrap
+from vllm_images_hooks import after, vllm_version, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _capture_fewer_graphs(module: Any) -> None:
 
 
 def _dispatch_to_fewer_graphs(module: Any) -> None:
-    if getattr(sys.modules["vllm"], "__version_tuple__", ())[:2] == (0, 19):
+    if vllm_version()[:2] == (0, 19):
         import vllm_images_graphs
 
         vllm_images_graphs.pad_prompts_further(module.CudagraphDispatcher)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 
-from vllm_images_hooks import after
+from vllm_images_hooks import after, vllm_version
 
 TYPE_CHECKING = False  # typing takes longer to import than Python takes to start
 if TYPE_CHECKING:
@@ -70,8 +70,7 @@ def note(message: str) -> None:
 
 def vllm_is_older_than(*release: int) -> bool:
     """A vLLM that does not know its version counts as old, so that it is guarded."""
-    found = getattr(sys.modules.get("vllm"), "__version_tuple__", ())
-    return tuple(part for part in found[:3] if isinstance(part, int)) < release
+    return tuple(part for part in vllm_version()[:3] if isinstance(part, int)) < release
 
 
 def is_called_by_vllm() -> bool:
