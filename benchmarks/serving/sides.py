@@ -33,16 +33,22 @@ class Side:
 
 
 def baseline(work: Path) -> Side:
-    """As uv installs the packages: with no bytecode but the standard library's."""
+    """vLLM with its own defaults."""
     home = work / "baseline"
     (home / "tmp").mkdir(parents=True)
     kept = (*_NEEDED_OFFLINE, *_NO_SETTINGS, "CUDA_VISIBLE_DEVICES")
     env = {name: os.environ[name] for name in kept if name in os.environ}
     env |= {"HOME": str(home), "TMPDIR": str(home / "tmp"), "HF_HUB_OFFLINE": "1"}
-    env |= {"PYTHONPYCACHEPREFIX": str(home / "bytecode"), "VLLM_IMAGES_FAST_START": "0"}
+    env |= {"VLLM_IMAGES_FAST_START": "0"}
+    return Side("baseline", [f"{sys.prefix}/bin/vllm"], env, home)
+
+
+def without_bytecode(side: Side) -> Side:
+    """As uv installs the packages: with no bytecode but the standard library's."""
+    env = side.env | {"PYTHONPYCACHEPREFIX": str(side.cache / "bytecode")}
     compile_all = [sys.executable, "-m", "compileall", "-qq", "-j0", sysconfig.get_path("stdlib")]
     subprocess.run(compile_all, env=env, check=True)
-    return Side("baseline", [f"{sys.prefix}/bin/vllm"], env, home)
+    return replace(side, env=env)
 
 
 def ours(work: Path) -> Side:

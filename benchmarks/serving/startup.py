@@ -63,7 +63,8 @@ def main() -> None:
     runs: dict[str, dict[str, Any]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
-        ours, baseline, model = sides.ours(work), sides.baseline(work), given.model or work / "8B"
+        ours, baseline = sides.ours(work), sides.without_bytecode(sides.baseline(work))
+        model = given.model or work / "8B"
         if not given.model:
             models.write_dense(models.DENSE_LAYERS, model)
         for name in (name for name in _STARTS if name not in given.skip):

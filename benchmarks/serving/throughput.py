@@ -22,7 +22,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
         baseline, ours = sides.baseline(work), sides.ours(work)
-        del baseline.env["PYTHONPYCACHEPREFIX"]  # with the image's bytecode it only starts sooner
         for family in given.family or _MODELS:
             models.write_config(family, _MODELS[family], work / family)
             words, speeds = [str(work / family), "--load-format", "dummy", *given.flags], {}

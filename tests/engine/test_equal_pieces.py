@@ -30,12 +30,12 @@ print("FOUND", json.dumps([compiled, [loaded.index(function) for function in loa
 """
 
 
-def test_only_equal_pieces_are_compiled_and_loaded_once(sandbox, user, vllm_version):
-    env = {**user.env, "VLLM_IMAGES_CACHE": str(user.folder("store/compile").parent)}
+def test_only_equal_pieces_are_compiled_and_loaded_once(tool, vllm_version):
+    target, env, folder = tool
     is_needed = vllm_version[:2] == (0, 10)
     unused = "import sys, vllm.compilation.compiler_interface; print('FOUND', [*sys.modules])"
-    command = ("--engine", "apptainer", "--", "python", "-c", SCRIPT if is_needed else unused)
-    done = run_cli("run", sandbox, *command, env=env, cwd=user.folder())
+    command = ("--", "python", "-c", SCRIPT if is_needed else unused)
+    done = run_cli("run", *target, *command, env=env, cwd=folder)
     assert done.returncode == 0, done.stdout + done.stderr
     found = done.stdout.rpartition("FOUND ")[2]
     if is_needed:
