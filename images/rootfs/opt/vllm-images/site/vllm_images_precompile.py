@@ -1,4 +1,4 @@
-"""Usage: python -m vllm_images_precompile SERVER_PID CAPABILITY LIST GROUP MARK
+"""Usage: python -m vllm_images_precompile CAPABILITY LIST GROUP MARK
 
 Fills Triton's cache with a group of kernels, without a GPU. Triton's own key decides whether vLLM
 finds one there, so a list that is out of date only wastes this work.
@@ -13,8 +13,6 @@ import importlib
 import json
 import os
 import sys
-import threading
-import time
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -74,16 +72,9 @@ def compile_kernels(kernels: list[dict[str, Any]], capability: int) -> None:
         function.warmup(*map(argument, kernel["arguments"]), grid=(1,), **kernel["options"])
 
 
-def _end_with(server: str) -> None:
-    while os.path.exists(f"/proc/{server}/cwd"):
-        time.sleep(0.5)
-    os._exit(1)
-
-
 if __name__ == "__main__":
-    server, capability, file, group, mark = sys.argv[1:]
+    capability, file, group, mark = sys.argv[1:]
     gc.disable()  # it would slow the imports
-    threading.Thread(target=_end_with, args=(server,), daemon=True).start()
     compile_kernels(json.loads(Path(file).read_bytes())[group], int(capability))
     Path(mark).touch()
     os._exit(0)

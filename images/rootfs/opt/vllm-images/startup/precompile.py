@@ -37,7 +37,7 @@ def planned(vllm: str, gpus: list[devices.Gpu], env: dict[str, str]) -> list[lis
         return []
     with open(file, encoding="utf-8") as text:
         groups = list(json.load(text))
-    program = [sys.executable, "-Pm", "vllm_images_precompile", str(os.getpid()), major + minor]
+    program = [sys.executable, "-Pm", "vllm_images_precompile", major + minor]
     marks = {group: os.path.join(cache, f"precompiled-{group}-{major}{minor}") for group in groups}
     lacking = [group for group in groups if not os.path.exists(marks[group])]
     spare_cores = len(os.sched_getaffinity(0)) - 1

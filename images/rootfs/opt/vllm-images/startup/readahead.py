@@ -29,8 +29,7 @@ _SPLIT = ("--pipeline-parallel-size", "-pp")
 
 
 def begin(argv: list[str], env: dict[str, str]) -> None:
-    server = os.getpid()
-    background.detach(lambda: _read_all(planned(argv, env), server))
+    background.detach(lambda: _read_all(planned(argv, env)))
 
 
 def planned(argv: list[str], env: dict[str, str]) -> Iterator[Read]:
@@ -103,12 +102,12 @@ def free_memory(top: str = "") -> int:
     return free
 
 
-def _read_all(reads: Iterator[Read], server: int) -> None:
+def _read_all(reads: Iterator[Read]) -> None:
     turn, imported = threading.Lock(), time.monotonic() + _SECONDS_OF_IMPORTS
 
     def work(number: int) -> None:
         buffer = memoryview(bytearray(_PIECE))
-        while background.is_alive(server):
+        while True:
             with turn:
                 path, offset, length = next(reads, ("", 0, 0))
             if not path:
