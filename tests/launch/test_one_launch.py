@@ -20,7 +20,7 @@ from vllm_images.api.servers import prepared_server, preview_server
 from vllm_images.core.store import Store
 from vllm_images.errors import BadInput, FaultFound
 from vllm_images.serving.engines.ports import free_port, reserved
-from vllm_images.serving.launch import Address, LaunchRequest
+from vllm_images.serving.launch import Address, LaunchRequest, Sizes
 
 CONFIG = "port: 9123\nserved-model-name: chat\nssl-certfile: ../cert.pem\ntensor-parallel-size: 2\n"
 FLAGS = ["--config=../vllm.yaml", "--max_model_len", "64"]
@@ -135,6 +135,26 @@ def test_replicas_on_several_nodes_get_the_backend_that_they_need(home, version,
             home / "other", model="../model", scheduler="pbs", nodes=2, **asked
         )
         assert flags in " ".join(written.job.task.launch.arguments.words)
+
+
+@pytest.mark.parametrize(
+    ("version", "model", "refused"),
+    [
+        ("0.10.2", "dense", True),
+        ("0.10.2", "moe", True),
+        ("0.19.1", "dense", True),
+        ("0.19.1", "moe", False),
+        ("0.36.0", "dense", False),
+    ],
+)
+def test_replicas_that_each_take_two_nodes(home, version, model, refused):
+    image = unpacked_image(home / "other", version)
+    asked = {"model": str(MODEL.with_name(model)), "scheduler": "pbs", "nodes": 4, "replicas": 2}
+    if refused:
+        with pytest.raises(BadInput, match="cannot spread 2 replicas over 4 nodes"):
+            vllm_images.job(image, **asked)
+    else:
+        assert vllm_images.job(image, **asked).job.task.launch.sizes == Sizes(1, 2, 2)
 
 
 def test_serve_makes_a_private_key_that_its_example_reads(home):

@@ -13,6 +13,7 @@ from vllm_images.stacks.lockfile import Lock
 SIZE_FLAGS = tuple(f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data"))
 _USUAL_MOST_GPUS = 8
 _HAS_NNODES = Version("0.11.1")
+_SPLITS_NO_DENSE_REPLICA = "0.19."  # for the reason in the image's site/vllm_images_replicas.py
 
 
 def choose_sizes(
@@ -89,6 +90,22 @@ def needs_ray(image: Runnable, lock: Lock | None, nodes: int) -> bool:
     return True
 
 
+def refuse_split_replicas(
+    check: Check, image: Runnable, sizes: Sizes, nodes: int, ray: bool
+) -> None:
+    """Where this vLLM cannot give one of several replicas more than one node."""
+    if sizes.replicas == 1 or sizes.replicas % nodes == 0:
+        return
+    shape = check.planner.model.shape if check.planner else None
+    is_dense = shape is not None and not shape.experts
+    if ray or (is_dense and (image.label("vllm") or "").startswith(_SPLITS_NO_DENSE_REPLICA)):
+        raise BadInput(
+            f"This vLLM keeps each replica of this model on one node, so it cannot spread "
+            f"{sizes.replicas} replicas over {nodes} nodes.",
+            f"Ask for a multiple of {nodes} replicas, or use a target with a later vLLM.",
+        )
+
+
 def node_flags(sizes: Sizes, nodes: int, ray: bool) -> dict[str, str]:
     """The flags that join several nodes, as far as they are the same on each."""
     if nodes == 1:
@@ -97,12 +114,6 @@ def node_flags(sizes: Sizes, nodes: int, ray: bool) -> dict[str, str]:
         return {"--distributed-executor-backend": "mp", "--nnodes": str(nodes)}
     if sizes.replicas == 1:
         return {"--distributed-executor-backend": "ray"}
-    if sizes.replicas % nodes:
-        raise BadInput(
-            f"This vLLM keeps each replica on one node, so it cannot spread {sizes.replicas} "
-            f"replicas over {nodes} nodes.",
-            f"Ask for a multiple of {nodes} replicas, or use a target with a later vLLM.",
-        )
     return {
         "--distributed-executor-backend": "ray",
         "--data-parallel-backend": "ray",

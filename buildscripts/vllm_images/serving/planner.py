@@ -24,7 +24,13 @@ from vllm_images.serving.models.parallel import Split
 from vllm_images.serving.models.purpose import Purpose
 from vllm_images.serving.named_files import IMAGE_FOLDERS, Places, named_files
 from vllm_images.serving.named_models import NamedModels
-from vllm_images.serving.parallelism import SIZE_FLAGS, choose_sizes, needs_ray, node_flags
+from vllm_images.serving.parallelism import (
+    SIZE_FLAGS,
+    choose_sizes,
+    needs_ray,
+    node_flags,
+    refuse_split_replicas,
+)
 from vllm_images.serving.parser_flags import parser_flags, purpose_for, read_chat
 from vllm_images.serving.pick.check import Check
 from vllm_images.serving.pick.suitability import examine, stack_findings
@@ -102,6 +108,7 @@ def plan(request: LaunchRequest, model: Model, setting: Setting, workspace: Work
     # Requests name the model as the user did, wherever it is loaded from.
     name = {"--served-model-name": model.name} if model.argument != model.name else {}
     ray = needs_ray(image, lock, nodes.count)
+    refuse_split_replicas(check, image, sizes, nodes.count, ray)
     arguments = (
         arguments.without("--host", "--port", *SIZE_FLAGS)
         .with_defaults({**needed, **node_flags(sizes, nodes.count, ray)})
