@@ -223,7 +223,7 @@ def _host_of(request: JobRequest, site: Site, workspace: Workspace) -> Host:
     if request.cpu or not request.check:
         workspace = replace(workspace, progress=SILENT)
     host = compute_host(workspace, driver, gpu, request.gpu_type or site.gpu_type)
-    return Host(arm=host.arm) if request.cpu else host
+    return host.as_used(request.cpu)
 
 
 def job_image(

@@ -26,7 +26,7 @@ def choose_target(
     if target.text != AUTO or Path(AUTO).is_file():
         return target
     workspace, check, arguments, sizes = target.workspace, Check(), Arguments(), Sizes()
-    host = Host(arm=host.arm) if request.cpu else host
+    host = host.as_used(request.cpu)
     if model:
         arguments = read_arguments(request)
         check = examine(None, model, arguments, host, workspace.offline, strict=True)

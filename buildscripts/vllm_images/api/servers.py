@@ -113,7 +113,7 @@ def plan_here(
     if request.check and not (dry_run or request.cpu):
         _require_gpu(target)
     if request.cpu:
-        host = Host(arm=resolve_host(None, None).arm)
+        host = resolve_host(None, None).as_used(cpu=True)
     else:
         host = expected_host(workspace, request.driver, request.gpu)
     if request.gpu:  # which may carry a count, as 4xA100 does

@@ -52,6 +52,10 @@ class Host:
         gpu = f"{count}{self.gpu}" if self.gpu else "any GPU"
         return f"{gpu}, " + (f"driver {self.driver}" if self.driver else "driver not known")
 
+    def as_used(self, cpu: bool) -> "Host":
+        """For a launch on the CPU, the GPUs and their driver do not count."""
+        return Host(arm=self.arm) if cpu else self
+
     def to_json(self) -> dict[str, Any]:
         return {
             "driver": self.driver and self.driver.version,

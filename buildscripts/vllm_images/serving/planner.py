@@ -79,7 +79,7 @@ def plan(request: LaunchRequest, model: Model, setting: Setting, workspace: Work
     if request.quick and not request.cpu:  # where nothing is compiled anyway
         arguments, env = without_compilation(arguments, image.label("vllm"))
 
-    host = Host(arm=setting.host.arm) if request.cpu else setting.host
+    host = setting.host.as_used(request.cpu)
     findings = require_no_error(stack_findings(lock, host)) if request.check else []
     named = NamedModels(model, arguments, places, workspace.offline, setting.staging).resolve()
     model, arguments = named.model, named.arguments
