@@ -128,7 +128,9 @@ def test_the_job_converts_the_image_on_the_node_and_keeps_it(
 
 @pytest.mark.engine
 @pytest.mark.slow
-def test_the_cu128_script_forms_a_ray_cluster_of_two_nodes(slurm, user, sandbox):
+def test_the_cu128_script_forms_a_ray_cluster_of_two_nodes(slurm, user, sandbox, vllm_version):
+    if vllm_version >= (0, 11, 1):
+        pytest.skip("this vLLM joins its nodes without Ray")
     folder = user.folder()
     (folder / "where.py").write_text(
         "import ray\n"

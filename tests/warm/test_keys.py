@@ -16,7 +16,8 @@ from vllm.config import ModelConfig
 top = tempfile.mkdtemp()
 for name, source in {"a": "dense", "b": "dense", "c": "moe"}.items():
     path = shutil.copytree(f"/opt/vllm-images/models/{source}", f"{top}/{name}")
-    print("KEY", ModelConfig(path).compute_hash())
+    config = ModelConfig(path)
+    print("KEY", (getattr(config, "compile_factors", None) or config.compute_hash)())
 shutil.rmtree(top)
 """
 
