@@ -1,6 +1,7 @@
 """The CPU plugin, in an image that is started directly."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -133,5 +134,5 @@ for model, replicas in (("{model}", 1), ("{MODELS}/moe", 2)):
         print("FOUND", error)
 """
     quantized, shared = found(image.run("python", "-c", program))
-    assert "cannot run on the CPU: it is quantized (a" in quantized
+    assert re.search(r"cannot run on the CPU: it is quantized \(\w*awq\w*\)", quantized)
     assert "cannot run on the CPU: its replicas would share their experts" in shared

@@ -56,7 +56,8 @@ def spelling(draw, flag):
     if word.startswith("--"):
         word = word[: len(word) - draw(st.sampled_from([0, 0, 1, 2, 5]))]
         word = "--" + word[2:].replace("-", draw(st.sampled_from("-_")))
-    assume(len(word) > 2 or word[1] != "-")
+    # Like any abbreviation that fits several flags, `--co` is refused by vLLM too.
+    assume(not "--config".startswith(word))
     return word
 
 

@@ -14,7 +14,9 @@ ANSWER_TO = {d["messages"][0]["content"]: d["answer"] for d in DIALOGUES if not 
 
 
 def client(url, key=None):
-    direct = openai.DefaultHttpxClient(trust_env=False, timeout=300)  # no proxy
+    # vLLM 0.19 drops a connection unannounced after a refusal, so none is used twice.
+    once = {"Connection": "close"}
+    direct = openai.DefaultHttpxClient(trust_env=False, timeout=300, headers=once)  # no proxy
     return openai.OpenAI(base_url=url, api_key=key, http_client=direct, max_retries=0)
 
 
