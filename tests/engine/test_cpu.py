@@ -1,7 +1,6 @@
 """The CPU plugin, in an image that is started directly."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -134,5 +133,5 @@ for model, replicas in (("{model}", 1), ("{MODELS}/moe", 2)):
         print("FOUND", error)
 """
     quantized, shared = found(image.run("python", "-c", program))
-    assert re.search(r"cannot run on the CPU: it is quantized \(\w*awq\w*\)", quantized)
+    assert "cannot run on the CPU: it is quantized (awq)" in quantized
     assert "cannot run on the CPU: its replicas would share their experts" in shared

@@ -59,7 +59,9 @@ def replace_gpu_settings() -> None:
 def _refuse_unsupported(model: Any, replicas: int) -> None:
     config = model.hf_text_config.to_dict()
     if model.quantization:
-        reason = f"it is quantized ({model.quantization})"
+        # vLLM has by now renamed the method after its own kernels for CPUs, as in "ipex".
+        stored = getattr(model.hf_config, "quantization_config", None) or {}
+        reason = f"it is quantized ({stored.get('quant_method', model.quantization)})"
     elif model.is_hybrid or model.has_inner_state:
         reason = "it has Mamba or linear-attention layers"
     elif config.get("index_topk"):

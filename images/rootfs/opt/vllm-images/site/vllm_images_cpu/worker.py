@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu_worker import Worker
 
 from . import operators, resources, settings
 from .platform import INTERFACE, TorchCpuPlatform
@@ -24,6 +25,10 @@ _MOST_SHARE, _REDUCED_SHARE = 0.8, 0.7
 
 
 class TorchCpuWorker(CPUWorker):  # type: ignore[misc]
+    if INTERFACE is Interface.V0_10:
+        # CPUWorker's own hangs a pipeline at the first step that has no tokens.
+        execute_model = Worker.execute_model
+
     def __init__(self, *others: Any, **named: Any) -> None:
         operators.install(INTERFACE)
         torch.compiler.set_stance("force_eager")  # a few helpers would each wait for g++
