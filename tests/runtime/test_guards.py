@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from probe.server import reserve_port
 from support.stand_in import TOP
 from vllm_images.serving.engines.ports import free_port
 
@@ -91,6 +92,16 @@ def test_who_is_let_in(guards, keys, request_, expected):
 def test_the_documented_middleware_refuses_everybody_if_no_key_is_set(guards, environment):
     environment["VLLM_API_KEY"] = ""
     assert status(sys.modules["vllm_images_auth"].RequireKey, [], authorization="Bearer ") == 401
+
+
+def test_the_port_that_the_smoke_test_reserves_is_left_for_its_server(guards):
+    with reserve_port() as reservation, socket.socket() as other:
+        address = reservation.getsockname()
+        with pytest.raises(OSError, match="in use"):
+            other.bind(address)
+        with guards.server.exclusive_socket(address) as bound:
+            guards.server.start_listening(bound)
+            socket.create_connection(address).close()
 
 
 def test_a_port_is_kept_while_loading_and_is_free_at_once_after_the_end(guards):

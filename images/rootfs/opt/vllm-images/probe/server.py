@@ -29,8 +29,10 @@ class Server:
     def __init__(
         self, context: Context, model: str, chosen: dict[str, Any], env: Mapping[str, str]
     ) -> None:
+        self._reservation = reserve_port()
+        self._port = int(self._reservation.getsockname()[1])
         # The key replaces any that the user has set, and keeps a shared node's other users out.
-        self._port, self._key = _free_port(), secrets.token_hex()
+        self._key = secrets.token_hex()
         self.lines: list[str] = []
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main"]
         self._process = subprocess.Popen(
@@ -65,6 +67,7 @@ class Server:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(15)
         self._copier.join(1)  # a process that it left behind may keep the pipe open
+        self._reservation.close()
 
     def _copy_output(self) -> None:
         for line in self._process.stdout or ():
@@ -126,10 +129,12 @@ def _read_stream(response: HTTPResponse) -> answers.Reply:
     return answers.Reply(text, any(choice.get("finish_reason") == "stop" for choice in choices))
 
 
-def _free_port() -> int:
-    with socket.socket() as listener:
-        listener.bind((_HOST, 0))
-        return int(listener.getsockname()[1])
+def reserve_port() -> socket.socket:
+    """While vLLM imports, Linux gives this socket's port to nobody else. vLLM can still bind it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((_HOST, 0))
+    return reservation
 
 
 def _healthy(port: int) -> bool:
