@@ -1,6 +1,5 @@
 """Starting the probe and collecting what it says."""
 
-import re
 import subprocess
 import tempfile
 from collections import deque
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from vllm_images.core.progress import Progress
 from vllm_images.core.secrets import redactor
+from vllm_images.diagnostics.explain.text import plain
 from vllm_images.diagnostics.smoke.families import checked_names
 from vllm_images.errors import BadInput
 from vllm_images.images.reports import Report, parse_report
@@ -54,8 +54,8 @@ class NoReport:
     @property
     def reason(self) -> str:
         # Apptainer ends with a line of colour alone.
-        plain = re.sub(r"\x1b\[[0-9;]*m", "", self.log)
-        return plain.strip().rpartition("\n")[2][:500] or f"exit code {self.exit_code}"
+        last = plain(self.log).strip().rpartition("\n")[2]
+        return last[:500] or f"exit code {self.exit_code}"
 
 
 def launch(invocation: Invocation, progress: Progress) -> Report | NoReport:
