@@ -50,6 +50,7 @@ def chat_model():
     """The folder of a small public model, which an ordinary user can read."""
     from huggingface_hub import snapshot_download
 
-    folder = Path(os.environ.get("VLLM_IMAGES_TEST_MODELS", "/var/tmp/vllm-images-test-models"))
+    own = f"/var/tmp/vllm-images-test-models-{os.getuid()}"  # a cluster's nodes have many users
+    folder = Path(os.environ.get("VLLM_IMAGES_TEST_MODELS", own))
     wanted = ["*.json", "*.txt", "*.safetensors"]
     return Path(snapshot_download(CHAT_MODEL, local_dir=folder / "chat", allow_patterns=wanted))
