@@ -69,13 +69,18 @@ def _fewest_gpus(check: Check, per_node: int) -> int | None:
     """Of one node, that are known to hold the model with its whole context."""
     planner = check.planner
     # vLLM's data parallelism splits a mixture's experts over all the GPUs, and does not copy them.
-    if planner is None or planner.model.shape is None or planner.model.shape.experts:
+    if planner is None or not _is_known_to_be_dense(check):
         return None
     for count in (count for count in range(1, per_node + 1) if per_node % count == 0):
         found = (plan := planner.using(count)) and plan.estimate
         if found and found.fits and found.context == found.length:
             return count
     return None
+
+
+def _is_known_to_be_dense(check: Check) -> bool:
+    shape = check.planner.model.shape if check.planner else None
+    return shape is not None and not shape.experts
 
 
 def needs_ray(image: Runnable, lock: Lock | None, nodes: int) -> bool:
@@ -96,9 +101,8 @@ def refuse_split_replicas(
     """Where this vLLM cannot give one of several replicas more than one node."""
     if sizes.replicas == 1 or sizes.replicas % nodes == 0:
         return
-    shape = check.planner.model.shape if check.planner else None
-    is_dense = shape is not None and not shape.experts
-    if ray or (is_dense and (image.label("vllm") or "").startswith(_SPLITS_NO_DENSE_REPLICA)):
+    version = image.label("vllm") or ""
+    if ray or (_is_known_to_be_dense(check) and version.startswith(_SPLITS_NO_DENSE_REPLICA)):
         raise BadInput(
             f"This vLLM keeps each replica of this model on one node, so it cannot spread "
             f"{sizes.replicas} replicas over {nodes} nodes.",
