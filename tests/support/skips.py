@@ -9,6 +9,7 @@ EXPECTED = {
     "VLLM_IMAGES_TEST_OPENPBS is not set": "Neither has OpenPBS.",
     "needs Docker's classic store": "Newer engines use containerd's.",
     "this vLLM has no list of kernels": "Only the newest has one, and CI runs the oldest.",
+    "this vLLM joins its nodes without Ray": "Only cu128 needs Ray, and its session tests that.",
     "only root can act as two users": "GitHub's runners are not root.",
 }
 
