@@ -21,6 +21,7 @@ from vllm_images.serving.engines.phases import Phases
 
 LOADS = (1, 32, 256)
 _LENGTH = 128  # of a prompt, and of an answer
+_TRIES = 5  # Triton compiles a kernel in whichever try first has its shape
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -46,7 +47,7 @@ class Server:
             return [choice["token_ids"] for choice in json.load(response)["choices"]]
 
     def speeds(self) -> dict[int, int]:
-        """Generated tokens a second, by the number of requests at once: the better of two tries."""
+        """Generated tokens a second, by the number of requests at once, in the best try."""
         chance = random.Random(0)
 
         def speed(load: int) -> int:
@@ -55,7 +56,7 @@ class Server:
             answers = self.complete(prompts, _LENGTH, temperature=0)
             return round(sum(map(len, answers)) / (time.monotonic() - began))
 
-        return {load: max(speed(load), speed(load)) for load in LOADS}
+        return {load: max(speed(load) for _ in range(_TRIES)) for load in LOADS}
 
     def _url(self, path: str) -> str:
         return f"http://127.0.0.1:{self.port}/{path}"
